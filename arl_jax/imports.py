@@ -1,8 +1,10 @@
-"""Loads a user's class or function from a `module:Name`."""
+"""Finds what lies outside the package: a user's code, an extra, or a program."""
 
 import importlib
+import importlib.util
 import inspect
 import os
+import shutil
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -51,3 +53,21 @@ def name_of(thing: Any) -> str:
       "with def or class, at the top of a module or notebook."
     )
   return f"{module}:{name}"
+
+
+def require(module: str, extra: str) -> None:
+  """Refuses to go on without a top-level module, which it does not import."""
+  if importlib.util.find_spec(module) is None:
+    raise UsageError(
+      f'This needs {module}. In the arl_jax folder, run: pip install ".[{extra}]"'
+    )
+
+
+def program(name: str, package: str) -> str:
+  """The path of a program, which Debian has in `package`."""
+  if (path := shutil.which(name)) is None:
+    raise UsageError(
+      f"This needs {name} on the PATH. On Debian or Ubuntu, run: sudo apt-get install "
+      f"{package}"
+    )
+  return path

@@ -1,0 +1,1 @@
+"""Graders: functions that judge what a model wrote."""

@@ -1,0 +1,5 @@
+"""Environments in plain Python. Importing this starts no JAX backend."""
+
+from arl_jax.hosted.base import HostedEnv, InfrastructureError, Step
+
+__all__ = ["HostedEnv", "InfrastructureError", "Step"]

@@ -1,0 +1,135 @@
+"""The base class of hosted environments, which are plain Python."""
+
+import abc
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from arl_jax.data import load_tasks
+from arl_jax.errors import UsageError
+
+Task = dict[str, Any]
+"""All that defines one task, as plain data. A group's episodes get the same one."""
+
+
+class InfrastructureError(Exception):
+  """A fault that the agent's action did not cause, such as a server that is down.
+
+  The episode is left out of the loss and of its group's baseline.
+  """
+
+
+class Step(NamedTuple):
+  """What an action did. A plain tuple of the five will do too.
+
+  Attributes:
+    text: The next observation.
+    reward: For this turn.
+    terminated: Whether the task is won or lost.
+    truncated: Whether the environment's own limit ended the episode.
+    info: May hold `success` (by default: terminated with a reward of 1 or more),
+      `valid` (if false, `invalid_penalty` is taken), `unsafe` (which ends the episode),
+      `tool_calls` (how many were made), `from_tool` (whether `text` is a tool's reply,
+      and not the user's) and `state` (text that identifies the new state, for GiGPO; by
+      default `text`).
+  """
+
+  text: str
+  reward: float = 0.0
+  terminated: bool = False
+  truncated: bool = False
+  info: Mapping[str, Any] = {}
+
+
+class HostedEnv(abc.ABC):
+  """An environment that reads and writes text, in a process of its own.
+
+  The training process makes one instance, to check the options and to read the tasks.
+  Each worker makes another, and plays one episode after another with it. So `__init__`
+  should be quick, and leave starting a browser or a simulator to the first `reset`.
+
+  Attributes:
+    max_turns: The episode ends after this many.
+    invalid_penalty: What an invalid action costs.
+  """
+
+  max_turns: int = 8
+  invalid_penalty: float = 0.1
+
+  @abc.abstractmethod
+  def reset(self, task: Task, seed: int) -> str:
+    """Starts an episode, and returns the first message: the rules and the task.
+
+    `seed` differs within a group. It is for chance events, and must not choose the task.
+    """
+
+  @abc.abstractmethod
+  def step(self, action: str) -> tuple[str, float, bool, bool, Mapping[str, Any]]:
+    """Plays one turn, and returns a `Step`. `action` is whatever the model wrote."""
+
+  def legal(self) -> Sequence[str] | None:
+    """The commands that a constrained agent may choose from now; `None` for any text."""
+    return None
+
+  def tools(self) -> Sequence[Mapping[str, Any]]:
+    """The schemas of this episode's tools, for the model's chat template."""
+    return ()
+
+  def expert(self) -> str:
+    """A good next action, for demonstrations. It may use the task's solution."""
+    raise UsageError(
+      f"{type(self).__name__} has no expert. Give it a method expert(), or give "
+      "demonstrations in --data.path."
+    )
+
+  def close(self) -> None:  # noqa: B027
+    """Stops whatever `reset` started."""
+
+  def generate(self, test: bool) -> Sequence[Task]:
+    """The training or the test tasks, when no file is given. Always the same ones."""
+    raise UsageError(f"{type(self).__name__} needs tasks. Name a file in --tasks.path.")
+
+  def load(self, path: str, columns: Mapping[str, str]) -> Sequence[Task]:
+    """The tasks in a file. `columns` says which of its columns has which meaning."""
+    tasks = []
+    for row in load_tasks(path, columns):
+      try:
+        tasks.append(self.parse(row))
+      except UsageError as error:
+        raise UsageError(f"{row.where}: {error}") from None
+    return tasks
+
+  def parse(self, row: Mapping[str, Any]) -> Task:
+    """The task in one row of a file. A `UsageError` is reported with the row's line."""
+    return dict(row)
+
+  def identity(self, task: Task) -> str:
+    """What equal tasks share. It decides the split, and finds leaks across it."""
+    if isinstance(prompt := task.get("prompt"), str):
+      return prompt
+    return json.dumps(task, sort_keys=True, default=str)
+
+  def held_out(self, task: Task) -> bool | None:
+    """Whether a task is for testing, if the benchmark says; else a hash decides."""
+    return None
+
+  def texts(self) -> Iterable[str]:
+    """Text with its usual words, for the tokenizer of a model trained from scratch."""
+    return ()
+
+
+def column(row: Mapping[str, Any], name: str, *aliases: str) -> Any:
+  """A row's value under a name or an alias, which must not be empty.
+
+  >>> column({"question": "Why?"}, "prompt", "question")
+  'Why?'
+  """
+  for candidate in (name, *aliases):
+    if row.get(candidate) not in (None, ""):
+      return row[candidate]
+  if empty := [x for x in (name, *aliases) if x in row]:
+    raise UsageError(f"Its {empty[0]!r} is empty. Fill it in, or remove the row.")
+  raise UsageError(
+    f"There is no {name!r}, only {', '.join(row)[:80]}. Say which column has it, as in "
+    f"--tasks.columns='{{{name}: COLUMN}}'."
+  )

@@ -1,0 +1,68 @@
+"""Plays a hosted environment in this process: by its expert, or by a script."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from arl_jax.hosted.base import HostedEnv, Step, Task
+
+
+class Played(NamedTuple):
+  """One episode.
+
+  Attributes:
+    first: The first message.
+    tools: The schemas that came with it.
+    said: The actions.
+    steps: What each one did.
+  """
+
+  first: str
+  tools: Sequence[Mapping[str, Any]]
+  said: tuple[str, ...]
+  steps: tuple[Step, ...]
+
+  @property
+  def reward(self) -> float:
+    """The environment's rewards in all, without the penalties for invalid actions."""
+    return sum(step.reward for step in self.steps)
+
+  @property
+  def success(self) -> bool:
+    """Whether the task was solved."""
+    return bool(self.steps) and succeeded(self.steps[-1])
+
+
+def succeeded(step: Step) -> bool:
+  """Whether a step ends its episode with the task solved."""
+  won = step.terminated and step.info.get("success", step.reward >= 1)
+  return bool(won and not step.info.get("unsafe"))
+
+
+def play(
+  env: HostedEnv,
+  task: Task,
+  player: Callable[[str], str] | Sequence[str] | None = None,
+  seed: int = 0,
+) -> Played:
+  """Plays one task.
+
+  Args:
+    env: The environment.
+    task: From its `load` or `generate`.
+    player: A function from the last observation to an action; or the actions in
+      order, after which play stops; or `None` for the expert.
+    seed: Of chance events.
+  """
+  text = first = env.reset(task, seed)
+  tools, said, steps = list(env.tools()), [], []
+  turns = len(player) if isinstance(player, Sequence) else env.max_turns
+  for turn in range(min(turns, env.max_turns)):
+    if isinstance(player, Sequence):
+      said.append(player[turn])
+    else:
+      said.append(player(text) if player else env.expert())
+    steps.append(step := Step(*env.step(said[-1])))
+    if step.terminated or step.truncated or step.info.get("unsafe"):
+      break
+    text = step.text
+  return Played(first, tools, tuple(said), tuple(steps))
