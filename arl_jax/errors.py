@@ -1,4 +1,4 @@
-"""The error that users are meant to read."""
+"""The errors that users are meant to read."""
 
 import difflib
 from collections.abc import Iterable
@@ -6,6 +6,13 @@ from collections.abc import Iterable
 
 class UsageError(ValueError):
   """Bad input. The message names the cause and the fix; commands print it alone."""
+
+
+class InfrastructureError(Exception):
+  """A fault that the agent's action did not cause, such as a server that is down.
+
+  The episode is left out of the loss and of its group's baseline.
+  """
 
 
 def unknown(

@@ -6,17 +6,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from arl_jax.data import load_tasks
+from arl_jax.errors import InfrastructureError as InfrastructureError
 from arl_jax.errors import UsageError
 
 Task = dict[str, Any]
 """All that defines one task, as plain data. A group's episodes get the same one."""
-
-
-class InfrastructureError(Exception):
-  """A fault that the agent's action did not cause, such as a server that is down.
-
-  The episode is left out of the loss and of its group's baseline.
-  """
 
 
 class Step(NamedTuple):
