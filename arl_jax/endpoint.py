@@ -1,0 +1,144 @@
+"""A client for the chat completions of an OpenAI-compatible server."""
+
+import http.client
+import json
+import math
+import os
+import time
+import urllib.error
+import urllib.parse
+import urllib.request
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from arl_jax.errors import InfrastructureError, UsageError
+
+# Not OPENAI_API_KEY, which would then be sent to whatever server a config names.
+KEY = "ARL_JAX_API_KEY"
+TIMEOUT = "ARL_JAX_API_TIMEOUT"
+# Under a step's own time limit, so that a silent server is not blamed on the agent.
+_SECONDS = 20.0
+_PAUSES = (0.0, 0.25, 0.5, 1.0)
+_MOST_BYTES = 2**20
+
+
+def is_url(model: str) -> bool:
+  """Whether a model's name is that of an endpoint."""
+  return model.lower().startswith(("http://", "https://"))
+
+
+def complete(url: str, messages: Sequence[Mapping[str, str]], **settings: Any) -> str:
+  """The reply of the model at `url`, which may end in `#` and the model's name."""
+  address, name = _parse(url)
+  body = {"messages": [dict(x) for x in messages], **settings}
+  body |= {"model": name} if name else {}
+  headers = {"Content-Type": "application/json"}
+  if key := _key():
+    headers["Authorization"] = f"Bearer {key}"
+  request = urllib.request.Request(address, json.dumps(body).encode(), headers)
+  deadline = time.monotonic() + _seconds()
+  trouble = "timed out"
+  for pause in _PAUSES:
+    if time.monotonic() + pause >= deadline:
+      break
+    time.sleep(pause)
+    try:
+      status, reply = _post(request, deadline)
+    except (OSError, http.client.HTTPException) as error:
+      trouble = _quote(str(error))
+      continue
+    if status == 200:
+      return _content(address, reply)
+    trouble = f"HTTP {status} {_quote(reply.decode(errors='replace'))}".strip()
+    if status in (401, 403):
+      raise UsageError(
+        f"{address} refused access ({trouble}). Put a valid key in {KEY}."
+      )
+    if status in (404, 405) or 300 <= status < 400:
+      raise UsageError(
+        f"{address} does not serve {name or 'a model'} ({trouble}). Give the server's "
+        "final address and the model's name, as in http://HOST/v1#NAME."
+      )
+    if status < 500 and status not in (408, 429):
+      break
+  raise InfrastructureError(f"{address} gave no reply: {trouble}")
+
+
+def _parse(url: str) -> tuple[str, str]:
+  """The address to post to, and the model's name. No error repeats the URL."""
+  base, _, name = url.partition("#")
+  try:
+    parts = urllib.parse.urlsplit(base)
+    sound = parts.hostname and parts.port != 0 and base.isascii() and " " not in base
+  except ValueError:
+    sound = False
+  if not sound:
+    raise UsageError("An endpoint is named as in http://HOST:PORT/v1#NAME.")
+  if "@" in parts.netloc or parts.query:
+    raise UsageError(
+      "An endpoint's URL is stored with the run, so it may hold no password or query. "
+      f"Put the key in {KEY}."
+    )
+  route = "/chat/completions"
+  return base.rstrip("/").removesuffix(route) + route, name
+
+
+def _key() -> str:
+  key = os.environ.get(KEY, "").strip()
+  if not (key.isascii() and key.isprintable()):
+    raise UsageError(f"{KEY} must be one line of ASCII. Set it to the key alone.")
+  return key
+
+
+def _seconds() -> float:
+  try:
+    seconds = float(os.environ.get(TIMEOUT, _SECONDS))
+  except ValueError:
+    seconds = 0.0
+  if not 0 < seconds < math.inf:
+    raise UsageError(f"{TIMEOUT} must be a number of seconds above 0.")
+  return seconds
+
+
+class _NoRedirects(urllib.request.HTTPRedirectHandler):
+  """urllib would take the key along to the new address."""
+
+  def redirect_request(self, *_: Any, **__: Any) -> None:
+    return None
+
+
+def _post(request: urllib.request.Request, deadline: float) -> tuple[int, bytes]:
+  """The status and the body, of which little more than `_MOST_BYTES` is read."""
+  opener = urllib.request.build_opener(_NoRedirects)
+  try:
+    response = opener.open(request, timeout=max(deadline - time.monotonic(), 0.01))
+  except urllib.error.HTTPError as error:
+    response = error
+  body = bytearray()
+  with response:
+    while len(body) <= _MOST_BYTES and (piece := response.read1(2**16)):
+      if time.monotonic() > deadline:
+        raise TimeoutError("timed out")
+      body += piece
+  return response.status, bytes(body)
+
+
+def _content(address: str, reply: bytes) -> str:
+  if len(reply) > _MOST_BYTES:
+    raise InfrastructureError(f"{address} sent more than {_MOST_BYTES:,} bytes.")
+  try:
+    # A refusal, or a thought that used up the tokens, has null here.
+    content = json.loads(reply)["choices"][0]["message"]["content"] or ""
+  except (ValueError, LookupError, TypeError, RecursionError):
+    content = None
+  if not isinstance(content, str):
+    shown = _quote(reply.decode(errors="replace"))
+    raise InfrastructureError(f"{address} sent no chat completion: {shown}")
+  return content
+
+
+def _quote(text: str) -> str:
+  """A server's words on one short line, without the key, which some repeat."""
+  if key := _key():
+    text = text.replace(key, "***")
+  return " ".join(text.split())[:200]
