@@ -101,7 +101,7 @@ def answer(request: Request) -> Any:
 
 
 def route(handler: Callable[[Request], Any] | None) -> None:
-  """Gives this process's local requests to `handler`; with `None`, to `answer` again."""
+  """Gives local requests to `handler`; with `None`, to `answer` again."""
   global _handler
   _handler = handler
 
