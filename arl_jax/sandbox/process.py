@@ -85,9 +85,11 @@ class Process:
         self._started.set_exception(error)
         return
       self._started.set_result(None)
+      ended = threading.Event()
       if self._first:
-        self._watch()
+        threading.Thread(target=self._watch, args=(ended,), daemon=True).start()
       self._popen.wait()
+      ended.set()
 
   def _spawn(self, argv: Sequence[str], home: str, *fds: int) -> None:
     self._popen = popen = subprocess.Popen(
@@ -131,16 +133,15 @@ class Process:
     self._spawn(["/bin/sh", "-c", script, self._folder or home, *argv], home)
     cleanup.callback(self._kill_group)
 
-  def _watch(self) -> None:
+  def _watch(self, ended: threading.Event) -> None:
     """Holds the totals to their limits; the kernel holds each process and file."""
-    with open(os.pidfd_open(self._popen.pid), "rb", buffering=0) as handle:
-      while not _ready(handle, select.POLLIN, time.monotonic() + _WATCH_SECONDS):
-        if _memory(self._first) > self._limits.memory:
-          self.exceeded = "memory"
-        elif self._folder and _overfull(self._folder, self._limits.disk):
-          self.exceeded = "disk"
-        if self.exceeded:
-          self.kill()
+    while not ended.wait(_WATCH_SECONDS):
+      if _memory(self._first) > self._limits.memory:
+        self.exceeded = "memory"
+      elif self._folder and _overfull(self._folder, self._limits.disk):
+        self.exceeded = "disk"
+      if self.exceeded:
+        self.kill()
 
   def _kill_group(self) -> None:
     with contextlib.suppress(ProcessLookupError, PermissionError):

@@ -91,10 +91,9 @@ def command(
   words += ["--hostname", "sandbox", "--proc", "/proc", "--dev", "/dev"]
   for path in ("/tmp", "/dev/shm", *([] if folder else [SCRATCH])):
     words += ["--perms", "0777", "--size", str(limits.disk), "--tmpfs", path]
-  for path in filter(os.path.exists, _installed()):
-    words += ["--ro-bind", path, path]
-  for path in map(os.path.abspath, readable):
-    words += ["--ro-bind", path, path]
+  for path in (*filter(os.path.exists, _installed()), *map(os.path.abspath, readable)):
+    # Parents that bwrap makes unasked are closed to other users.
+    words += ["--dir", os.path.dirname(path), "--ro-bind", path, path]
   if folder:
     words += ["--bind", folder, SCRATCH]
   words += ["--remount-ro", "/dev", "--remount-ro", "/"]
