@@ -1,0 +1,166 @@
+"""What a tool is, how a function becomes one, and how a call of one is checked."""
+
+import dataclasses
+import inspect
+import json
+import typing
+from collections.abc import Callable, Iterable, Mapping
+from typing import Annotated, Any
+
+from arl_jax.errors import InfrastructureError, UsageError, unknown
+from arl_jax.tools.parsing import BadCall, Call
+
+
+@dataclasses.dataclass(frozen=True)
+class Tool:
+  """Something that an agent can call.
+
+  Attributes:
+    name: By which it is called.
+    description: What the model is told about it.
+    parameters: The JSON Schema of its arguments.
+    run: Takes the arguments as keywords. It may be async.
+    convert: Turns arguments that fit the schema into those of `run`. It may refuse
+      them with a `BadCall`.
+  """
+
+  name: str
+  description: str
+  parameters: Mapping[str, Any]
+  run: Callable[..., Any]
+  convert: Callable[[dict[str, Any]], dict[str, Any]] = dict
+
+  @property
+  def schema(self) -> dict[str, Any]:
+    """In the form that `apply_chat_template(tools=...)` takes."""
+    return schema_of(self.name, self.description, self.parameters)
+
+
+def schema_of(
+  name: str, description: str, parameters: Mapping[str, Any]
+) -> dict[str, Any]:
+  """A tool as a chat template takes it."""
+  function = {"name": name, "description": description, "parameters": parameters}
+  return {"type": "function", "function": function}
+
+
+def tool(function: Callable[..., Any]) -> Tool:
+  """The tool that a function with type annotations and a docstring describes.
+
+  >>> def double(n: int) -> int:
+  ...   "Doubles a number."
+  ...   return 2 * n
+  >>> tool(double).parameters["properties"]
+  {'n': {'type': 'integer'}}
+  """
+  import docstring_parser
+  import pydantic
+  from pydantic.json_schema import GenerateJsonSchema
+
+  class Untitled(GenerateJsonSchema):
+    """A title repeats a name, and takes room in the context."""
+
+    def field_title_should_be_set(self, schema: Any) -> bool:
+      return False
+
+  if not inspect.isroutine(function):
+    raise UsageError(f"A tool must be a function, not {clip(repr(function), 60)}.")
+  name = function.__name__
+  doc = docstring_parser.parse(inspect.getdoc(function) or "")
+  if not doc.description:
+    raise UsageError(f"The tool {name} needs a docstring, to say what it does.")
+  meanings = {x.arg_name: " ".join((x.description or "").split()) for x in doc.params}
+  try:
+    model = pydantic.create_model(
+      name,
+      __config__=pydantic.ConfigDict(extra="forbid"),
+      **_fields(function, meanings),
+    )
+    parameters = model.model_json_schema(schema_generator=Untitled)
+  except (NameError, pydantic.PydanticUserError) as error:
+    raise UsageError(
+      f"The tool {name} has a type that JSON cannot give "
+      f"({clip(str(error).splitlines()[0], 100)}). Use str, int, float, bool, list, "
+      "dict, Literal, an enum or a dataclass."
+    ) from None
+  del parameters["title"]
+  names = list(inspect.signature(function).parameters)
+
+  def convert(arguments: dict[str, Any]) -> dict[str, Any]:
+    try:
+      values = model.model_validate_json(json.dumps(arguments))
+    except pydantic.ValidationError as error:
+      first = error.errors()[0]
+      raise _refusal(name, first["loc"], first["msg"]) from None
+    return {key: value for key, (_, value) in zip(names, values, strict=True)}
+
+  return Tool(name, " ".join(doc.description.split()), parameters, function, convert)
+
+
+def _fields(
+  function: Callable[..., Any], meanings: Mapping[str, str]
+) -> dict[str, Any]:
+  import pydantic
+
+  hints, fields = typing.get_type_hints(function, include_extras=True), {}
+  for i, (name, x) in enumerate(inspect.signature(function).parameters.items()):
+    if x.kind not in (x.POSITIONAL_OR_KEYWORD, x.KEYWORD_ONLY):
+      raise UsageError(
+        f"The tool {function.__name__} is called with named arguments, so it cannot "
+        f"take {x}. Give each parameter a plain name."
+      )
+    if name not in hints:
+      raise UsageError(
+        f"The tool {function.__name__} needs a type for {name}, as in {name}: str."
+      )
+    described: Any = {"description": meanings[name]} if meanings.get(name) else {}
+    # Under an alias, since pydantic keeps names such as `schema` and `json` for itself.
+    field = Annotated[hints[name], pydantic.Field(alias=name, **described)]  # type: ignore[valid-type]
+    fields[f"field{i}"] = (field, ... if x.default is x.empty else x.default)
+  return fields
+
+
+def check_call(call: Call, schemas: Iterable[Mapping[str, Any]]) -> None:
+  """Raises `BadCall` unless a call names one of these tools and fits its schema."""
+  import jsonschema
+  import referencing.exceptions
+
+  known = {x["function"]["name"]: x["function"]["parameters"] for x in schemas}
+  if call.name not in known:
+    raise BadCall(clip(str(unknown("tool", clip(call.name, 40), known)), 300))
+  schema = known[call.name]
+  # With a registry of its own, the validator does not fetch what a $ref points to.
+  validator = jsonschema.validators.validator_for(schema)(
+    schema, registry=referencing.Registry()
+  )
+  try:
+    error = jsonschema.exceptions.best_match(validator.iter_errors(call.arguments))
+  except referencing.exceptions.Unresolvable as cause:
+    raise InfrastructureError(
+      f"The schema of {call.name} refers to {cause.ref}, which is not in it."
+    ) from None
+  if error is None:
+    return
+  message = error.message.replace(repr(error.instance), clip(repr(error.instance), 40))
+  if not error.absolute_path:
+    takes = ", ".join(schema.get("properties", ())) or "no arguments"
+    message = f"{clip(message, 100)}. It takes {takes}"
+  raise _refusal(call.name, error.absolute_path, message)
+
+
+def _refusal(name: str, path: Iterable[str | int], message: str) -> BadCall:
+  where = clip(".".join(map(str, path)), 40)
+  subject = f"Bad {where} for {name}" if where else f"Bad arguments for {name}"
+  return BadCall(f"{subject}: {clip(message, 200)}.")
+
+
+def clip(text: str, limit: int) -> str:
+  """At most `limit` characters: the start and the end, with the cut marked.
+
+  >>> clip("abcdefghijklmnopqrstuvwxyz", 13)
+  'abcd[...]wxyz'
+  """
+  if len(text) <= limit:
+    return text
+  half = max(limit - 5, 2) // 2
+  return f"{text[:half]}[...]{text[-half:]}"

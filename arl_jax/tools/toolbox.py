@@ -1,0 +1,137 @@
+"""Runs the calls in a model's reply."""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from arl_jax import imports
+from arl_jax.errors import InfrastructureError, UsageError
+from arl_jax.tools.definition import Tool, check_call, clip, tool
+from arl_jax.tools.parsing import BadCall, parse_calls
+from arl_jax.tools.servers import Server
+
+
+class Reply(NamedTuple):
+  """What the tools answer.
+
+  Attributes:
+    text: For the agent.
+    calls: How many were run: all of them, or none if one was bad.
+  """
+
+  text: str
+  calls: int
+
+  @classmethod
+  def refusal(cls, error: BadCall) -> "Reply":
+    """The reply to a bad call."""
+    return cls(f"Error: {error}", 0)
+
+  @property
+  def info(self) -> dict[str, Any]:
+    """The `info` of the environment's step."""
+    return {"from_tool": True, "tool_calls": self.calls, "valid": self.calls > 0}
+
+
+class Toolbox:
+  """A set of tools. Servers are started when first needed, and stopped by `close`."""
+
+  def __init__(
+    self,
+    tools: Sequence[Tool | Callable[..., Any] | str] = (),
+    mcp: Sequence[str] = (),
+    *,
+    max_reply: int = 1000,
+    mcp_timeout: float = 20.0,
+  ) -> None:
+    """Checks the tools.
+
+    Args:
+      tools: Functions, their names as `module:function`, or `Tool`s.
+      mcp: MCP servers: commands, or URLs.
+      max_reply: The characters that the results of one turn may take together.
+      mcp_timeout: The seconds that a server has for a call.
+    """
+    if max_reply < 100:
+      raise UsageError(f"max_reply must be at least 100, not {max_reply}.")
+    if not mcp_timeout > 0:
+      raise UsageError(f"mcp_timeout must be above 0, not {mcp_timeout}.")
+    found = [imports.load(x) if isinstance(x, str) else x for x in tools]
+    self._own = [x if isinstance(x, Tool) else tool(x) for x in found]
+    _by_name(self._own)
+    self._servers = [Server(address, mcp_timeout) for address in mcp]
+    self._max_reply = max_reply
+    self._stack = contextlib.ExitStack()
+    self._portal: Any = None
+
+  def schemas(self) -> list[dict[str, Any]]:
+    """All the tools, for a chat template."""
+    return [x.schema for x in self._tools().values()]
+
+  def run(self, text: str) -> Reply | None:
+    """Runs the calls in a reply, in order. `None` if it makes none.
+
+    All are checked before any is run. An exception in a tool becomes its result,
+    except an `InfrastructureError`.
+    """
+    if not (tools := self._tools()):
+      return None
+    try:
+      ready = []
+      for call in parse_calls(text, tools):
+        check_call(call, (x.schema for x in tools.values()))
+        ready.append((tools[call.name], tools[call.name].convert(call.arguments)))
+    except BadCall as error:
+      return Reply.refusal(error)
+    if not ready:
+      return None
+    results = [self._result(*x) for x in ready]
+    if len(ready) > 1:
+      results = [f"{i}: {x}" for i, x in enumerate(results, 1)]
+    share = (self._max_reply + 1) // len(ready) - 1
+    return Reply("\n".join(clip(x, share) for x in results), len(ready))
+
+  def close(self) -> None:
+    """Stops the servers. Using the toolbox again starts them again."""
+    for server in self._servers:
+      server.close()
+    self._portal = None
+    self._stack.close()
+
+  def _tools(self) -> dict[str, Tool]:
+    return _by_name([*self._own, *(x for s in self._servers for x in s.tools())])
+
+  def _result(self, chosen: Tool, arguments: dict[str, Any]) -> str:
+    import pydantic_core
+
+    try:
+      result = chosen.run(**arguments)
+      if inspect.isawaitable(result):
+        result = self._wait(result)
+      if not isinstance(result, str):
+        result = pydantic_core.to_json(result, fallback=str).decode()
+    except InfrastructureError:
+      raise
+    except (Exception, SystemExit) as error:
+      result = f"Error: {type(error).__name__}: {error}"
+    return result.encode(errors="replace").decode() or "(no output)"
+
+  def _wait(self, awaitable: Any) -> Any:
+    import anyio.from_thread
+
+    # One loop serves all calls, so that a tool can keep a client between them.
+    if self._portal is None:
+      self._portal = self._stack.enter_context(
+        anyio.from_thread.start_blocking_portal()
+      )
+    return self._portal.call(lambda: awaitable)
+
+
+def _by_name(tools: Sequence[Tool]) -> dict[str, Tool]:
+  named: dict[str, Tool] = {}
+  for x in tools:
+    if x.name in named:
+      raise UsageError(f"Two tools are named {x.name!r}. Rename one, or leave it out.")
+    named[x.name] = x
+  return named
