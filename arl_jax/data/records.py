@@ -1,24 +1,36 @@
 """Reads a file of JSON objects."""
 
+import gzip
 import json
 import pathlib
-from collections.abc import Iterator
+import re
+import zlib
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from arl_jax.errors import UsageError
 
 MAX_BYTES = 2**31
+MAX_DEPTH = 100
 
 Record = dict[str, Any]
 
+_BLANKS = re.compile(r"\s*")
+
 
 def read_text(path: str | pathlib.Path, most: int) -> str:
-  """A UTF-8 file of at most so many bytes."""
+  """A UTF-8 file of at most so many bytes. One named .gz is unpacked."""
   file = pathlib.Path(path).expanduser()
+  packed = file.suffix.lower() == ".gz"
   try:
-    if file.stat().st_size > most:
+    if (_unpacked_size(file, most) if packed else file.stat().st_size) > most:
       raise UsageError(f"{path} is over {most:,} bytes. Use a part of it.")
-    return file.read_text("utf-8-sig")
+    with (gzip.open if packed else open)(file, "rt", encoding="utf-8-sig") as stream:
+      return stream.read()
+  except (gzip.BadGzipFile, EOFError, zlib.error):
+    raise UsageError(
+      f"{path} is not a whole gzip file. Fetch it again, or take .gz off its name."
+    ) from None
   except OSError as error:
     raise UsageError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
   except UnicodeError:
@@ -30,45 +42,129 @@ def read(path: str) -> Iterator[tuple[str, Record]]:
 
   Its keys are in lower case, and those whose value is null are left out.
   """
-  text = read_text(path, MAX_BYTES)
-  if text.lstrip().startswith("["):
-    found = [(f"{path}, item {i}", x) for i, x in enumerate(_parse(text, path, 1), 1)]
-  else:
-    lines = [(i, x) for i, x in enumerate(text.split("\n"), 1) if x.strip()]
-    found = [(f"{path}, line {i}", _parse(line, path, i)) for i, line in lines]
+  # Numbers stay as written, so that an answer such as 1.10 is still that text.
+  decoder = json.JSONDecoder(
+    parse_int=str, parse_float=str, object_pairs_hook=lambda x: unique(x, key_of)
+  )
+  found = list(objects(read_text(path, MAX_BYTES), path, decoder))
   if not found:
     raise UsageError(f"{path} is empty. Write one JSON object on each line.")
   for where, value in found:
-    try:
-      yield where, fields(value)
-    except UsageError as error:
-      raise UsageError(f"{where}: {error}") from None
+    yield where, fields(value)
 
 
 def fields(value: Any) -> Record:
   """An object's entries, as `read` describes them."""
-  if not isinstance(value, dict):
-    raise UsageError(f"Expected an object in braces, not {str(value)[:30]!r}.")
-  return {key.strip().lower(): x for key, x in value.items() if x is not None}
+  return {key_of(key): x for key, x in _object(value).items() if x is not None}
 
 
-def _parse(text: str, path: str, first_line: int) -> Any:
-  try:
-    # Numbers stay as written, so that an answer such as 1.10 is still that text.
-    return json.loads(text, parse_int=str, parse_float=str, object_pairs_hook=_unique)
-  except json.JSONDecodeError as error:
-    line, cause = first_line + error.lineno - 1, f"is not JSON ({error.msg})"
-  except RecursionError:
-    line, cause = first_line, "is nested too deeply"
-  except KeyError as error:
-    line, cause = first_line, f"has an object with two keys {error}"
-  raise UsageError(f"{path}, line {line} {cause}. Write one JSON object on each line.")
+def key_of(name: str) -> str:
+  """The form in which names of columns are compared."""
+  return name.strip().lower()
 
 
-def _unique(pairs: list[tuple[str, Any]]) -> Record:
-  seen = set()
-  for key, _ in pairs:
-    if (name := key.strip().lower()) in seen:
+def unique(pairs: Iterable[tuple[str, Any]], fold: Callable[[str], str]) -> Record:
+  """The pairs as a dictionary. A `KeyError` names a key that `fold` gives twice."""
+  seen, record = set(), {}
+  for key, value in pairs:
+    if (name := fold(key)) in seen:
       raise KeyError(name)
     seen.add(name)
-  return dict(pairs)
+    record[key] = value
+  return record
+
+
+def objects(
+  text: str, path: str, decoder: json.JSONDecoder
+) -> Iterator[tuple[str, Record]]:
+  """Each object in the text of JSON Lines or a JSON list, after a name for its place."""
+  listed = text.startswith("[", _skip(text, 0))
+  for where, value in (_items if listed else _lines)(text, path, decoder):
+    try:
+      yield where, _object(value)
+    except UsageError as error:
+      raise UsageError(f"{where}: {error}") from None
+
+
+def _lines(
+  text: str, path: str, decoder: json.JSONDecoder
+) -> Iterator[tuple[str, Any]]:
+  # Not splitlines, which also breaks at a U+2028 inside a string.
+  for number, line in enumerate(text.split("\n"), 1):
+    if line := line.strip():
+      where = f"{path}, line {number}"
+      try:
+        value, end = _decode(line, 0, decoder, where)
+        if end < len(line):
+          raise json.JSONDecodeError("Extra data", line, end)
+      except json.JSONDecodeError as error:
+        raise _bad(where, f"is not JSON ({error.msg})") from None
+      yield where, value
+
+
+def _items(
+  text: str, path: str, decoder: json.JSONDecoder
+) -> Iterator[tuple[str, Any]]:
+  at = _skip(text, text.index("[") + 1)
+  line, counted, item = 1, 0, 0
+  try:
+    while not text.startswith("]", at):
+      if item:
+        if not text.startswith(",", at):
+          raise json.JSONDecodeError("Expecting ',' or ']'", text, at)
+        at = _skip(text, at + 1)
+      line, counted, item = line + text.count("\n", counted, at), at, item + 1
+      where = f"{path}, line {line}, item {item}"
+      value, end = _decode(text, at, decoder, where)
+      yield where, value
+      at = _skip(text, end)
+    if (at := _skip(text, at + 1)) < len(text):
+      raise json.JSONDecodeError("Extra data after the list", text, at)
+  except json.JSONDecodeError as error:
+    raise _bad(f"{path}, line {error.lineno}", f"is not JSON ({error.msg})") from None
+
+
+def _decode(
+  text: str, start: int, decoder: json.JSONDecoder, where: str
+) -> tuple[Any, int]:
+  try:
+    value, end = decoder.raw_decode(text, start)
+    if not _too_deep(value):
+      return value, end
+  except RecursionError:
+    pass
+  except KeyError as error:
+    raise _bad(where, f"has an object with two keys {error}") from None
+  raise UsageError(f"{where} is nested too deeply. Keep to {MAX_DEPTH} levels.")
+
+
+def _too_deep(value: Any) -> bool:
+  level = [value]
+  for _ in range(MAX_DEPTH + 1):
+    if not (level := [x for x in level if isinstance(x, dict | list)]):
+      return False
+    level = [y for x in level for y in (x.values() if isinstance(x, dict) else x)]
+  return True
+
+
+def _object(value: Any) -> Record:
+  if not isinstance(value, dict):
+    raise UsageError(f"Expected an object in braces, not {str(value)[:30]!r}.")
+  return value
+
+
+def _bad(where: str, cause: str) -> UsageError:
+  return UsageError(f"{where} {cause}. Write one JSON object on each line.")
+
+
+def _skip(text: str, at: int) -> int:
+  return blanks.end() if (blanks := _BLANKS.match(text, at)) else at
+
+
+def _unpacked_size(file: pathlib.Path, most: int) -> int:
+  """Counts until past `most`, keeping nothing: gzip's own record of it can be wrong."""
+  size = 0
+  with gzip.open(file) as stream:
+    while size <= most and (chunk := stream.read(2**20)):
+      size += len(chunk)
+  return size

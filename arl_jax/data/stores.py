@@ -1,0 +1,103 @@
+"""Reads rows that are not stored as text: Parquet, and TensorFlow Datasets."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from arl_jax import imports
+from arl_jax.data.records import Record, key_of, unique
+from arl_jax.errors import UsageError, unknown
+
+# A version and a slice both hold colons: gsm8k:1.0.0:train[:10%].
+_TFDS = re.compile(r"([^:]+(?::\d+\.[\d*]+\.[\d*]+)?)(?::(.+))?")
+
+
+def parquet(path: str, most: int) -> Iterator[tuple[str, Record]]:
+  """Each row of a file that unpacks to at most so many bytes, after its place."""
+  imports.require("pyarrow", "parquet")
+  import pyarrow
+  import pyarrow.parquet
+
+  size = number = 0
+  try:
+    # Opened here, since pyarrow would take s3://... for an address.
+    with open(os.path.expanduser(path), "rb") as stream:
+      file = pyarrow.parquet.ParquetFile(stream)
+      unique(((x, None) for x in file.schema_arrow.names), key_of)
+      groups = map(file.metadata.row_group, range(file.num_row_groups))
+      _check_size(sum(x.total_byte_size for x in groups), most, path)
+      for batch in file.iter_batches(batch_size=256):
+        # A value that repeats is stored once, so the sizes above can be far too low.
+        _check_size(size := size + batch.nbytes, most, path)
+        for record in batch.to_pylist():
+          number += 1
+          yield f"{path}, row {number}", record
+  except KeyError as error:
+    raise UsageError(f"{path} has two columns {error}. Rename one.") from None
+  except (pyarrow.ArrowException, OSError) as error:
+    if cause := getattr(error, "strerror", None):
+      raise UsageError(f"Cannot read {path}: {cause}. Check the path.") from None
+    raise UsageError(f"{path} is not a whole Parquet file. Fetch it again.") from None
+
+
+def tfds(spec: str, most: int) -> Iterator[tuple[str, Record]]:
+  """Each example of `NAME:SPLIT` or `FOLDER:SPLIT`, after its place."""
+  if not (match := _TFDS.fullmatch(spec)):
+    raise UsageError(f"tfds:{spec} names no data set. Write it as tfds:gsm8k:test.")
+  name, split = match[1], match[2] or "train"
+  try:
+    builder = _builder(name, most)
+    for part in re.findall(r"(?:^|\+)\s*([\w-]+)", split):
+      if part not in (*builder.info.splits, "all"):
+        raise unknown(f"split of {name}", part, builder.info.splits)
+    source = builder.as_data_source(split=split)
+    examples = [_plain(source[i]) for i in range(len(source))]
+  except UsageError:
+    raise
+  except Exception as error:  # TFDS has no base class of errors, and asserts on input.
+    cause = str(error).strip().split("\n")[0][:200]
+    raise UsageError(
+      f"Cannot read tfds:{spec} ({type(error).__name__}: {cause}). It must be a data "
+      "set of text that can be downloaded, or is prepared as array_record."
+    ) from None
+  for number, example in enumerate(examples, 1):
+    yield f"tfds:{spec}, example {number}", example
+
+
+def _builder(name: str, most: int) -> Any:
+  """A data set that is ready to read."""
+  import tensorflow_datasets as library
+
+  # Else every builder asks Google Cloud Storage about itself, which stalls offline.
+  library.core.utils.gcs_utils._is_gcs_disabled = True
+  folder = os.path.expanduser(name)
+  if os.path.isfile(os.path.join(folder, "dataset_info.json")):
+    builder = library.builder_from_directory(folder)
+  else:
+    known = library.list_builders(with_community_datasets=False)
+    if (base := re.split("[/:]", name)[0]) not in known:
+      hint = "Give a name from TFDS's catalog, or the folder with dataset_info.json."
+      raise unknown("TFDS data set", base or name, known if base else (), hint)
+    builder = library.builder(name, file_format="array_record")
+    if not builder.is_prepared():
+      config = library.download.DownloadConfig(try_download_gcs=False)
+      builder.download_and_prepare(download_config=config)
+  _check_size(builder.info.dataset_size, most, f"tfds:{name}")
+  return builder
+
+
+def _plain(value: Any) -> Any:
+  """Python's own types for what TFDS gives: bytes for text, and NumPy's for the rest."""
+  if hasattr(value, "tolist"):
+    value = value.tolist()
+  if isinstance(value, Mapping):
+    return {key: _plain(x) for key, x in value.items()}
+  if isinstance(value, list):
+    return [_plain(x) for x in value]
+  return value.decode() if isinstance(value, bytes) else value
+
+
+def _check_size(size: int, most: int, name: str) -> None:
+  if size > most:
+    raise UsageError(f"{name} is over {most:,} bytes. Use a part of it.")

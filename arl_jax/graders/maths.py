@@ -1,0 +1,145 @@
+"""Finds the final answer to a maths problem, and compares it with the reference."""
+
+import functools
+import re
+from fractions import Fraction
+
+from arl_jax import imports
+from arl_jax.graders import symbolic
+
+MAX_CHARS = 1000
+"""A longer final answer is wrong."""
+
+_TAIL = 20_000
+_BOX = re.compile(r"\\(?:boxed|fbox)(?![a-zA-Z])\s*")
+_BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
+_MARKER = re.compile(
+  # Hashes before a word are a heading.
+  r"####(?!#| *(?:\*\*)?[a-z]{2,}[ :]+\w)|<answer>|\banswer(?: is\b:?|\**:)",
+  re.IGNORECASE,
+)
+_TEXT = re.compile(r"\\(?:text\w*|mbox|mathrm|begin|end)\s*\{[^{}]*\}")
+_WORD = re.compile(
+  r"(?<![^\s*(])(?!(?:sqrt|sin|cos|tan|cot|sec|csc|log|exp|inf)\b)"
+  r"(?:[^\W\d_]{3,}|is|it|so|or|of|to|in|be|we|he|cm|km|kg)(?![^\s.,:;!?'*)])",
+  re.IGNORECASE,
+)
+_TERM = r"(?=\S*\d)\S+"
+_MATHS = re.compile(
+  r"\$\$?(?P<a>[^$\n]{1,1000})\$(?!\d)|\\[(\[](?P<b>.{1,1000}?)\\[)\]]"
+  rf"|(?<!\S)(?P<c>{_TERM}(?: +(?:[-+*/=^x]|or|and) +{_TERM})*)",
+  re.DOTALL,
+)
+_NUMBER = re.compile(
+  r"(?P<sign>[-+]?)(?:"
+  r"(?P<decimal>(?:[1-9]\d{0,2}(?:,\d{3})+|\d+)(?:\.\d*)?(?:[eE][-+]?\d{1,3})?|\.\d+)"
+  r"|(?P<fraction>\d+/0*[1-9]\d*))(?P<percent> ?%)?"
+)
+_FRACTION = re.compile(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}")
+_CURRENCY = re.compile(r"\\?[$€£]")
+# These are known to use up the time limit.
+_HUGE = re.compile(r"(?:\d+ *(?:\^|\*\*)[ {(]*){3}\d|\d[eE][-+]?\d{4}")
+
+
+def math_answer(response: str, answer: str | float) -> bool:
+  r"""Whether the final answer in a response equals the reference.
+
+  The final answer is in the last `\boxed{}`; or else follows the last `####`, "answer
+  is", "Answer:" or `<answer>`; or else is the last number or formula. Plain numbers are
+  compared here, and the rest by math-verify, in a process whose time is limited. It may
+  be called from any thread.
+
+  Args:
+    response: What the model wrote.
+    answer: A number, LaTeX, or a worked solution that ends as a response does.
+  """
+  _require()
+  said, right = _final(response), _final(str(answer))
+  if not said or not right or max(len(said), len(right)) > MAX_CHARS:
+    return False
+  if said == right:
+    return True
+  if expected := _number(right):
+    # Working such as 9 * 2 = 18 ends in its result. A list of equations does not.
+    working, _, result = said.rpartition("=")
+    alone = not re.search(r",(?!\d{3})|\bor\b|\band\b|[<>!]", working)
+    if alone and (found := _number(result)):
+      return _equal(found, expected)
+    if not re.search(r"[\d\\]", said):
+      return False
+  return not _HUGE.search(said) and symbolic.equal(said, right)
+
+
+@functools.cache
+def _require() -> None:
+  imports.require("math_verify", "math")
+
+
+def _final(text: str) -> str:
+  """The final answer, without the prose around it; empty if there is none."""
+  if boxes := list(_BOX.finditer(text)):
+    return _boxed(text[boxes[-1].end() :]).strip()
+  text = text[-_TAIL:].replace("\N{MINUS SIGN}", "-").strip()
+  if markers := list(_MARKER.finditer(text)):
+    text = text[markers[-1].end() :].lstrip("*: \t\n")
+    if not text.startswith(("$$", r"\[")):
+      text = re.split(r"\n|</answer>|\. +(?=[A-Z])", text)[0]
+  if _is_prose(text) and (found := _formulas(text)):
+    text = found[0 if markers else -1]
+  elif not markers and not _TEXT.search(text) and not text.endswith(("$$", r"\]")):
+    text = text.rpartition("\n")[2]
+  text = text.strip("* \t\n").rstrip(".,;:!?" if _is_sentence(text) else ".,;:")
+  return re.sub(r"^(?:\$+|\\[(\[])|(?:\$\$?|\\[)\]])$", "", text.strip("* ")).strip()
+
+
+def _boxed(text: str) -> str:
+  if not text.startswith("{"):
+    return re.split(r"[\s$]", text, maxsplit=1)[0].rstrip(".")
+  depth = 0
+  for brace in _BRACE.finditer(text):
+    depth += {"{": 1, "}": -1}.get(brace[0], 0)
+    if not depth:
+      return text[1 : brace.start()]
+  return ""
+
+
+def _is_prose(text: str) -> bool:
+  return bool(_WORD.search(_TEXT.sub(" ", text)))
+
+
+def _is_sentence(text: str) -> bool:
+  """Whether a last "!" is an exclamation. After one digit or a letter it is a factorial."""
+  return not re.fullmatch(r"\W*\w!\W*", text)
+
+
+def _formulas(text: str) -> list[str]:
+  found, at = [], 0
+  while match := _MATHS.search(text, at):
+    formula = match["a"] or match["b"]
+    if formula and _is_prose(formula):  # What lies between two prices is no formula.
+      price = re.compile(_TERM).match(text, match.start())
+      found += [price[0]] if price else []
+      at = price.end() if price else match.start() + 1
+    else:
+      found.append(formula or re.sub(r"^\(([^(),]*)\)\W*$", r"\1", match["c"]))
+      at = match.end()
+  return found
+
+
+def _number(text: str) -> tuple[Fraction, bool] | None:
+  """The value of a plain number, and whether it is a percentage."""
+  text = text.replace("{,}", ",").replace(r"\!", "").replace(r"\%", "%")
+  text = _FRACTION.sub(r"\1/\2", text) if _FRACTION.fullmatch(text) else text
+  if not (match := _NUMBER.fullmatch(_CURRENCY.sub("", text).strip())):
+    return None
+  digits = (match["decimal"] or match["fraction"]).replace(",", "")
+  return Fraction(match["sign"] + digits), bool(match["percent"])
+
+
+def _equal(said: tuple[Fraction, bool], right: tuple[Fraction, bool]) -> bool:
+  (a, a_percent), (b, b_percent) = said, right
+  pairs = [(a, b), (a / 100 if a_percent else a, b / 100 if b_percent else b)]
+  # Six decimals, as in math-verify; but not all tiny numbers are the same.
+  return any(
+    round(x, 6) == round(y, 6) and abs(x - y) <= abs(y) / 1000 for x, y in pairs
+  )

@@ -1,0 +1,58 @@
+"""Compares short answers as SQuAD and HotpotQA do."""
+
+import collections
+import re
+import string
+import unicodedata
+from collections.abc import Sequence
+
+Answers = str | float | Sequence[str]
+
+# A minus sign and a decimal point are kept, or -1.5 would be the same answer as 15.
+_PUNCTUATION = re.compile(
+  rf"((?<!\S)-(?=\d)|(?<=\d)\.(?=\d))|[{re.escape(string.punctuation)}]"
+)
+_ARTICLES = re.compile(r"\b(?:a|an|the)\b")
+_ALL_OR_NOTHING = (["yes"], ["no"], ["noanswer"])
+
+
+def exact_match(response: str, answer: Answers) -> bool:
+  """Whether the response is the answer, but for case, punctuation and articles.
+
+  `answer` may be a list, of which any will do.
+
+  >>> exact_match("the Eiffel Tower.", "Eiffel tower")
+  True
+  """
+  said = _words(response)
+  return bool(said) and any(said == _words(x) for x in _each(answer))
+
+
+def f1(response: str, answer: Answers) -> float:
+  """The overlap of the words that `exact_match` compares, from 0 to 1.
+
+  Yes and no get no partial credit. Of a list of answers, the best counts.
+
+  >>> f1("Barack Hussein Obama", "Barack Obama")
+  0.8
+  """
+  said = _words(response)
+  return max((_overlap(said, _words(x)) for x in _each(answer)), default=0.0)
+
+
+def _overlap(said: list[str], right: list[str]) -> float:
+  if said != right and (said in _ALL_OR_NOTHING or right in _ALL_OR_NOTHING):
+    return 0.0
+  shared = (collections.Counter(said) & collections.Counter(right)).total()
+  return 2 * shared / (len(said) + len(right)) if shared else 0.0
+
+
+def _each(answer: Answers) -> list[str]:
+  return [str(x) for x in answer] if isinstance(answer, list | tuple) else [str(answer)]
+
+
+def _words(text: str) -> list[str]:
+  text = unicodedata.normalize("NFC", text).lower()
+  bare = _PUNCTUATION.sub(r"\1", text)
+  # Answers such as "A" and "!!!" must not all become the empty one.
+  return _ARTICLES.sub(" ", bare).split() or bare.split() or text.split()
