@@ -1,0 +1,177 @@
+"""Grades Python by tests that run outside the process of the code that they test."""
+
+import ast
+import builtins
+import contextlib
+import functools
+import json
+import pathlib
+import sys
+import time
+import warnings
+from collections.abc import Generator, Sequence
+from typing import Any
+
+from arl_jax import sandbox
+from arl_jax.errors import UsageError
+
+_LIMITS = sandbox.Limits()
+_MESSAGE_BYTES = 2**24
+
+
+def python_tests(
+  code: str,
+  tests: str | Sequence[str],
+  *,
+  setup: str = "",
+  names: Sequence[str] = (),
+  limits: sandbox.Limits = _LIMITS,
+  total_seconds: float = 20.0,
+) -> float:
+  """The share of `tests` that `code` passes.
+
+  The code runs in one sandbox and the tests in another, and only plain data crosses.
+  Built-ins and standard modules are the tests' own. Any other name that the tests use
+  without defining it is taken from the code.
+
+  Args:
+    code: The solution's source.
+    tests: Each is an assert statement, or a few statements that must not raise. One
+      text is split by `split_tests`.
+    setup: Source that runs before the tests, on their side: imports and helpers.
+    names: Taken from the code even if they are built in, or defined by `setup`.
+    limits: Of each sandbox. `seconds` is for each test.
+    total_seconds: Tests that have not passed by then fail.
+  """
+  tests = split_tests(tests) if isinstance(tests, str) else tests
+  found = faults(code, tests, setup, names, limits, total_seconds)
+  return sum(not fault for fault in found) / len(tests)
+
+
+def parse(source: str) -> ast.Module:
+  """The syntax tree of a task's own source, never of a model's."""
+  try:
+    with warnings.catch_warnings(action="ignore"):
+      return ast.parse(source)
+  except (SyntaxError, ValueError, TypeError) as error:
+    raise UsageError(
+      f"{str(source)[:60]!r} is not Python ({error}). Write tests as assert statements."
+    ) from None
+
+
+def split_tests(source: str) -> list[str]:
+  """A test for each assert, up to any statement with an effect; the rest is one test.
+
+  >>> split_tests("assert f(1); x = [2]; assert f(x); assert x")
+  ['assert f(1)', 'x = [2]\\nassert f(x)\\nassert x']
+  """
+  tests, imports, body = [], [], parse(source).body
+  for i, node in enumerate(body):
+    match node:
+      case ast.Assert(ast.Constant(True)) | ast.Expr(ast.Constant() | ast.Name()):
+        pass
+      case ast.Import() | ast.ImportFrom():
+        imports.append(node)
+      case ast.Assert(test):
+        tests.append([*imports, ast.Assert(test)])
+      case _:
+        tests.append([*imports, *body[i:]])
+        break
+  return ["\n".join(map(ast.unparse, test)) for test in tests]
+
+
+def needs(
+  tests: Sequence[str], setup: str = "", names: Sequence[str] = ()
+) -> dict[str, list[str]]:
+  """The tests' names: the solution's, those it must define, and modules to import.
+
+  The solution has no say in this, or it could bring its own `abs` or `math`.
+  """
+  if not tests:
+    raise UsageError("There are no tests. Give at least one assert statement.")
+  trees = [parse(test) for test in tests]
+  for test, tree in zip(tests, trees, strict=True):
+    if not tree.body or isinstance(tree.body[-1], ast.FunctionDef | ast.ClassDef):
+      raise UsageError(
+        f"The test {test[:40]!r} runs nothing. Write assert statements, or end it with "
+        "a call of what it defines."
+      )
+  used, bound, modules, calls = set(), set(), set(), []
+  for node in (x for tree in (*trees, parse(setup)) for x in ast.walk(tree)):
+    match node:
+      case ast.Name(name, ast.Load()):
+        used.add(name)
+      case ast.Name(name) | ast.arg(name) | ast.FunctionDef(name) | ast.ClassDef(name):
+        bound.add(name)
+      case ast.alias(name, alias):
+        bound.add(alias or name.partition(".")[0])
+      case ast.Attribute(ast.Name(name)) if name in sys.stdlib_module_names:
+        modules.add(name)
+      case ast.Call(ast.Name(name)):
+        if sum(isinstance(x, ast.Call) for x in ast.walk(node)) == 1:
+          calls.append(name)
+  free = used - bound - modules - set(dir(builtins))
+  # With no other name to test, the task is to write a function such as `sum`.
+  required = list(names) if names or free else calls[:1]
+  return {
+    "names": sorted(free.union(required)),
+    "required": required,
+    "modules": sorted(modules - bound),
+  }
+
+
+def faults(
+  code: str,
+  tests: Sequence[str],
+  setup: str,
+  names: Sequence[str],
+  limits: sandbox.Limits,
+  total_seconds: float,
+) -> Generator[str, None, None]:
+  """Why each test fails, or "" if it passes. See `python_tests`."""
+  job = {"code": code, "setup": setup, **needs(tests, setup, names)}
+  left, deadline = list(tests), time.monotonic() + total_seconds
+  while left:
+    with contextlib.closing(_Trial(limits, deadline)) as trial:
+      if fault := trial.verdict(job):
+        yield from [fault] * len(left)
+        return
+      while left and not trial.broken:
+        yield trial.verdict(left.pop(0))
+
+
+@functools.cache
+def _program() -> str:
+  return pathlib.Path(__file__).with_name("_peer.py").read_text()
+
+
+class _Trial:
+  """The judge and the solution. Only the judge's pipe can carry a verdict."""
+
+  def __init__(self, limits: sandbox.Limits, deadline: float) -> None:
+    self.broken, self._seconds, self._deadline = False, limits.seconds, deadline
+    with contextlib.ExitStack() as stack:
+      self._judge, self._solution = (
+        stack.enter_context(
+          sandbox.start([sys.executable, "-c", _program(), role], limits=limits)
+        )
+        for role in ("judge", "solve")
+      )
+      self.close = stack.pop_all().close
+
+  def verdict(self, work: Any) -> str:
+    end = min(self._deadline, time.monotonic() + self._seconds)
+
+    def tell(process: sandbox.Process, line: bytes) -> bytes:
+      process.write(line + b"\n", end - time.monotonic())
+      return process.read_until(b"\n", end - time.monotonic(), _MESSAGE_BYTES)
+
+    try:
+      said = tell(self._judge, json.dumps(work).encode())
+      while not said.startswith(b"{"):
+        said = tell(self._judge, tell(self._solution, said))
+    except (TimeoutError, EOFError, BrokenPipeError) as error:
+      self.broken = True
+      slow = isinstance(error, TimeoutError)
+      return "it ran out of time" if slow else "it exited, or used too much memory"
+    return json.loads(said)["fault"].encode(errors="replace").decode()

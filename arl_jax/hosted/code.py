@@ -1,0 +1,195 @@
+"""Python programming tasks, from MBPP, HumanEval or a file of one's own."""
+
+import ast
+import contextlib
+import itertools
+import json
+import re
+import textwrap
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from arl_jax import sandbox
+from arl_jax.errors import UsageError
+from arl_jax.graders import code as grader
+from arl_jax.hosted.base import HostedEnv, Step, Task, column
+
+_FENCE = re.compile(r"^[^`\n]*```[\w ]*\r?\n(.*?)(?:```|\Z)", re.DOTALL | re.MULTILINE)
+_MAX_CODE = 100_000
+_MBPP_TEST = range(11, 511)
+
+
+class Code(HostedEnv):
+  """Write Python, see the visible tests' results, and repair it; hidden tests grade it.
+
+  Args:
+    max_turns: How many attempts.
+    visible: How many of a task's tests are shown. At least one stays hidden.
+    partial: Whether the reward is the share of hidden tests passed, and not 0 or 1.
+    seconds: The time for one test. All the tests of an attempt get twice that.
+    memory_mb: The solution's memory.
+  """
+
+  def __init__(
+    self,
+    max_turns: int = 3,
+    visible: int = 1,
+    partial: bool = False,
+    seconds: float = 12.0,
+    memory_mb: int = 1024,
+  ) -> None:
+    for name, value, low in (
+      ("max_turns", max_turns, 1),
+      ("visible", visible, 0),
+      ("memory_mb", memory_mb, 64),
+    ):
+      if value < low:
+        raise UsageError(f"{name} must be at least {low}, not {value}.")
+    self.max_turns, self.visible, self.partial = max_turns, visible, partial
+    self._limits = sandbox.Limits(seconds=seconds, memory=memory_mb * 2**20)
+    sandbox.check()
+
+  def parse(self, row: Mapping[str, Any]) -> Task:
+    prompt = str(column(row, "prompt", "text", "question"))
+    setup = _items(row.get("test_imports"))
+    setup += [row.get("test_setup_code") or row.get("setup") or ""]
+    solution = row.get("solution") or row.get("canonical_solution") or row.get("code")
+    task: Task = {
+      "prompt": prompt,
+      "prefix": "",
+      "setup": "\n".join(setup).strip(),
+      "names": [row["entry_point"]] if row.get("entry_point") else [],
+      "solution": solution or "",
+      "visible": _tests(row.get("visible_tests")),
+      "held_out": None,
+    }
+    tests = column(row, "tests", "test_list", "test")
+    if isinstance(tests, str) and task["names"] and "def check(" in tests:
+      task["prefix"] = prompt if _is_python(prompt) else ""
+      helpers, tests = _unwrap(tests, row["entry_point"])
+      task["setup"] = "\n".join([task["prefix"], task["setup"], helpers])
+    task["tests"] = list(dict.fromkeys(_tests(tests)))
+    if "test_list" in row and str(row.get("task_id")).isdecimal():
+      task["held_out"] = int(row["task_id"]) in _MBPP_TEST
+    # Decided from all the tests at once, so that every subset of them agrees.
+    found = grader.needs(task["visible"] + task["tests"], task["setup"], task["names"])
+    task["names"] = found["required"]
+    task["wanted"] = found["names"]
+    if not set(task["tests"]) - set(task["visible"]):
+      raise UsageError("Every test is visible. Add one to 'tests' that is not.")
+    return task
+
+  def held_out(self, task: Task) -> bool | None:
+    return task["held_out"]
+
+  def reset(self, task: Task, seed: int) -> str:
+    self._task, self._turn = task, 0
+    count = min(self.visible, len(task["tests"]) - 1)
+    self._shown = task["visible"] or task["tests"][:count]
+    self._hidden = [x for x in task["tests"] if x not in self._shown]
+    prompt = task["prompt"].strip()
+    if task["prefix"]:
+      lines = ["Complete this function.", f"```python\n{prompt}\n```"]
+    elif self._shown:
+      lines = [prompt]
+    else:
+      lines = [prompt, f"Define: {', '.join(task['wanted'])}."]
+    if self._shown:
+      lines += ["It must pass this, and hidden tests:"]
+      lines += [_clip(test) for test in self._shown]
+    return "\n".join([*lines, "Reply with the Python code."])
+
+  def step(self, action: str) -> Step:
+    self._turn += 1
+    last = self._turn >= self.max_turns
+    code = extract(action) if len(action) <= _MAX_CODE else ""
+    if not code.strip():
+      text = f"Reply with Python code, of at most {_MAX_CODE:,} characters."
+      return Step(text, terminated=last, info={"valid": False})
+    prefix = self._task["prefix"]
+    code = f"{prefix}\n{code}" if prefix else textwrap.dedent(code)
+    task, seconds = self._task, self._limits.seconds
+    tests, shown = self._shown + self._hidden, len(self._shown)
+    with contextlib.closing(
+      grader.faults(
+        code, tests, task["setup"], task["names"], self._limits, 2 * seconds
+      )
+    ) as faults:
+      seen = list(itertools.islice(faults, shown))
+      if any(seen) and not (last and self.partial):
+        return self._feedback(seen, last)
+      if self.partial:
+        reward = sum(not fault for fault in faults) / len(self._hidden)
+      else:
+        reward = float(not any(faults))
+    success = reward == 1 and not any(seen)
+    text = "All tests pass." if success else "Not all tests pass."
+    return Step(text, reward, True, info={"success": success})
+
+  def _feedback(self, faults: Sequence[str], last: bool) -> Step:
+    failed = [(x, fault) for x, fault in zip(self._shown, faults, strict=True) if fault]
+    if failed[0][1].startswith(("SyntaxError", "IndentationError", "TabError")):
+      text = f"{failed[0][1]}\nReply with Python code only."
+      return Step(text, terminated=last, info={"valid": False})
+    lines = [f"{_clip(test)}\nFailed: {_clip(fault)}" for test, fault in failed[:3]]
+    return Step("\n".join([*lines, "Reply with the corrected code."]), terminated=last)
+
+  def expert(self) -> str:
+    if not self._task["solution"]:
+      raise UsageError("The expert needs solutions. Add a 'solution' to each task.")
+    code = self._task["prefix"] + self._task["solution"]
+    return "```python\n" + code.strip("\r\n") + "\n```"
+
+
+def extract(reply: str) -> str:
+  """The first fenced block that defines something, or the first, or the whole reply."""
+  blocks = _FENCE.findall(reply) or [reply]
+  return next((x for x in blocks if re.search(r"\b(def|class) ", x)), blocks[0])
+
+
+def _clip(text: str) -> str:
+  return text if len(text) <= 400 else f"{text[:400]} [... cut]"
+
+
+def _items(value: Any) -> list[Any]:
+  """A list, which a table holds as JSON text."""
+  if isinstance(value, str) and value.lstrip().startswith("["):
+    try:
+      return json.loads(value)
+    except ValueError:
+      raise UsageError(
+        f"{value[:40]!r} is not a JSON list. Use double quotes."
+      ) from None
+  return list(value) if isinstance(value, list | tuple) else [value] if value else []
+
+
+def _tests(value: Any) -> list[str]:
+  if isinstance(value, str) and not value.lstrip().startswith("["):
+    return grader.split_tests(value)
+  if not all(isinstance(test, str) for test in _items(value)):
+    raise UsageError("Its tests are not all text. Write them as assert statements.")
+  return [test.strip() for test in _items(value)]
+
+
+def _is_python(text: str) -> bool:
+  try:
+    return any(isinstance(x, ast.FunctionDef) for x in grader.parse(text).body)
+  except UsageError:
+    return False
+
+
+def _unwrap(source: str, name: str) -> tuple[str, str]:
+  """What lies outside HumanEval's `check(candidate)`, and its body, calling `name`."""
+  outside, inside = [], []
+  for node in grader.parse(source).body:
+    match node:
+      case ast.FunctionDef("check", ast.arguments(args=[candidate])):
+        for x in ast.walk(node):
+          if isinstance(x, ast.Name) and x.id == candidate.arg:
+            x.id = name
+        inside += node.body
+      case ast.Expr(ast.Call(ast.Name("check"))):
+        pass
+      case _:
+        outside.append(node)
+  return "\n".join(map(ast.unparse, outside)), "\n".join(map(ast.unparse, inside))
