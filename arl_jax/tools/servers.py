@@ -119,7 +119,7 @@ class Server:
       error = error.exceptions[0]
     reason = getattr(error, "message", None) or repr(error)
     return InfrastructureError(
-      f"The MCP server {self._address!r} does not answer ({reason}). Check that it runs."
+      f"The MCP server {self._address!r} does not answer ({reason}). Is it running?"
     )
 
 

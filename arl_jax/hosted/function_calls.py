@@ -1,0 +1,62 @@
+"""Choose functions and their arguments, on BFCL's single-turn cases."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from arl_jax.graders.calls import function_calls, gold_calls
+from arl_jax.hosted import bfcl
+from arl_jax.hosted.base import HostedEnv, Step, Task
+from arl_jax.hosted.tasks import checked_turns
+from arl_jax.tools import BadCall, Reply, check_call, parse_calls, write_calls
+
+
+class FunctionCalls(HostedEnv):
+  """Call the right functions with the right arguments (BFCL).
+
+  The functions are not run: the calls are compared with the accepted ones.
+  """
+
+  def __init__(self, answers: str = "", max_turns: int = 2) -> None:
+    """Checks the options.
+
+    Args:
+      answers: The file of accepted calls, or its folder. By default, the folder
+        `possible_answer` beside the task file.
+      max_turns: Replies in an episode. Only a malformed call can be tried again.
+    """
+    self.max_turns = checked_turns(max_turns)
+    self._answers = answers
+    self._task: Task = {}
+
+  def load(self, path: str, columns: Mapping[str, str]) -> Sequence[Task]:
+    return bfcl.load(path, columns, self._answers)
+
+  def reset(self, task: Task, seed: int) -> str:
+    self._task = task
+    return f"Make all the tool calls for this request in one reply.\n\n{task['prompt']}"
+
+  def tools(self) -> Sequence[Mapping[str, Any]]:
+    return self._task.get("tools", ())
+
+  def step(self, action: str) -> Step:
+    return self._judge(action) or Step("Call a tool.", info={"valid": False})
+
+  def expert(self) -> str:
+    return write_calls(gold_calls(self._task["accepted"]))
+
+  def _judge(self, action: str) -> Step | None:
+    """What the calls in a reply earn; `None` if it makes none."""
+    tools = self.tools()
+    reward = function_calls(action, self._task["accepted"], tools)
+    try:
+      calls = parse_calls(action, [x["function"]["name"] for x in tools])
+      # Some accepted calls break their own function's schema, and count all the same.
+      for call in () if reward else calls:
+        check_call(call, tools)
+    except BadCall as error:
+      reply = Reply.refusal(error)
+      return Step(reply.text, info=reply.info)
+    if not calls:
+      return None
+    reply = Reply("Correct." if reward else "Not correct.", len(calls))
+    return Step(reply.text, reward, True, info=reply.info)

@@ -1,0 +1,91 @@
+"""Maths problems with one final answer, as in GSM8K and MATH."""
+
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from arl_jax import sandbox
+from arl_jax.errors import UsageError
+from arl_jax.hosted.base import Step, Task, column
+from arl_jax.hosted.tasks import Tasks, checked_turns
+from arl_jax.tools import Call, write_calls
+
+_NOTE = re.compile(r"<<([^<>=]*)=?[^<>]*>>")
+
+
+class Maths(Tasks):
+  """Solve a maths problem, with or without a Python tool (GSM8K, MATH)."""
+
+  def __init__(
+    self,
+    python: bool = False,
+    instructions: str = "Solve the problem. Put the final answer in \\boxed{}.",
+    max_turns: int = 4,
+    seconds: float = 5.0,
+  ) -> None:
+    """Checks the options.
+
+    Args:
+      python: Whether the agent may run Python in the sandbox.
+      instructions: Text that goes before each problem.
+      max_turns: Replies in an episode with `python`. Without it there is one.
+      seconds: The time limit of a program.
+    """
+    checked_turns(max_turns, 2 if python else 1)
+    if python:
+      sandbox.check()
+    super().__init__(
+      tools=[_python_tool(seconds)] if python else [],
+      grader="math_answer",
+      instructions=instructions,
+      max_turns=max_turns if python else 1,
+    )
+    self._python = python
+    self._stepped = False
+
+  def parse(self, row: Mapping[str, Any]) -> Task:
+    task = super().parse(row)
+    if not isinstance(task["answer"], str):
+      raise UsageError("Its answer is a list. Give one answer, as text.")
+    working, _, answer = task["answer"].rpartition("####")
+    return {
+      "prompt": task["prompt"],
+      "answer": column({"answer": answer.strip()}, "answer"),
+      "solution": str(working or row.get("solution") or "").strip(),
+    }
+
+  def reset(self, task: Task, seed: int) -> str:
+    self._stepped = False
+    return super().reset(task, seed)
+
+  def step(self, action: str) -> Step:
+    self._stepped = True
+    return super().step(action)
+
+  def expert(self) -> str:
+    solution = self._task.get("solution", "")
+    if self._python and not self._stepped and (sums := _NOTE.findall(solution)):
+      code = "\n".join(f"print({x})" for x in sums)
+      return write_calls([Call("python", {"code": code})])
+    ending = f"The answer is $\\boxed{{{self._task['answer']}}}$."
+    return f"{_NOTE.sub('', solution)}\n{ending}".strip()
+
+
+def _python_tool(seconds: float) -> Callable[[str], str]:
+  limits = sandbox.Limits(seconds=seconds, output_bytes=600)
+
+  def python(code: str) -> str:
+    """Runs a new Python program, and returns what it prints.
+
+    Args:
+      code: The program.
+    """
+    result = sandbox.python(code, limits=limits)
+    output = result.output.rstrip()
+    if result.timed_out:
+      output += f"\nStopped after {seconds:g} seconds."
+    elif result.exceeded:
+      output += f"\nStopped for using too much {result.exceeded}."
+    return output.lstrip("\n") or "Nothing was printed. Use print()."
+
+  return python
