@@ -86,7 +86,11 @@ def complete(
 
 
 def weigh(model: str, messages: Messages, words: Sequence[str]) -> list[float]:
-  """For each word, the log-probability that a local model's reply begins with it."""
+  """How likely a local model is to open its reply with each word's first token.
+
+  Returns:
+    Log-probabilities. All are minus infinity if the messages are too long to read.
+  """
   return _ask(Weigh(_local(model), _conversation(messages, last="user"), tuple(words)))
 
 
