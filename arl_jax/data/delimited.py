@@ -82,8 +82,8 @@ def _table(text: str, path: str, header: _Line) -> Iterator[tuple[str, list[str]
       line = header.number + reader.line_num
   except csv.Error as error:
     raise UsageError(
-      f"{path}, line {line} has a stray quote ({error}). Put the whole value in quotes, "
-      "and double those inside it."
+      f"{path}, line {line} has a stray quote ({error}). Put the whole value in "
+      "quotes, and double those inside it."
     ) from None
 
 

@@ -77,7 +77,7 @@ def unique(pairs: Iterable[tuple[str, Any]], fold: Callable[[str], str]) -> Reco
 def objects(
   text: str, path: str, decoder: json.JSONDecoder
 ) -> Iterator[tuple[str, Record]]:
-  """Each object in the text of JSON Lines or a JSON list, after a name for its place."""
+  """Each object in JSON Lines or in a JSON list, after a name for its place."""
   listed = text.startswith("[", _skip(text, 0))
   for where, value in (_items if listed else _lines)(text, path, decoder):
     try:

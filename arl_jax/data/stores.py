@@ -69,8 +69,6 @@ def _builder(name: str, most: int) -> Any:
   """A data set that is ready to read."""
   import tensorflow_datasets as library
 
-  # Else every builder asks Google Cloud Storage about itself, which stalls offline.
-  library.core.utils.gcs_utils._is_gcs_disabled = True
   folder = os.path.expanduser(name)
   if os.path.isfile(os.path.join(folder, "dataset_info.json")):
     builder = library.builder_from_directory(folder)
@@ -79,7 +77,8 @@ def _builder(name: str, most: int) -> Any:
     if (base := re.split("[/:]", name)[0]) not in known:
       hint = "Give a name from TFDS's catalog, or the folder with dataset_info.json."
       raise unknown("TFDS data set", base or name, known if base else (), hint)
-    builder = library.builder(name, file_format="array_record")
+    home = os.environ.get("TFDS_DATA_DIR")  # TFDS itself looks only once, on import.
+    builder = library.builder(name, data_dir=home, file_format="array_record")
     if not builder.is_prepared():
       config = library.download.DownloadConfig(try_download_gcs=False)
       builder.download_and_prepare(download_config=config)
@@ -88,7 +87,7 @@ def _builder(name: str, most: int) -> Any:
 
 
 def _plain(value: Any) -> Any:
-  """Python's own types for what TFDS gives: bytes for text, and NumPy's for the rest."""
+  """A value in Python's own types. TFDS gives bytes for text, and NumPy's numbers."""
   if hasattr(value, "tolist"):
     value = value.tolist()
   if isinstance(value, Mapping):

@@ -67,6 +67,8 @@ def math_answer(response: str, answer: str | float) -> bool:
       return _equal(found, expected)
     if not re.search(r"[\d\\]", said):
       return False
+    if all(listed := [_number(x) for x in said.split(",")]):
+      return all(x and _equal(x, expected) for x in listed)
   return not _HUGE.search(said) and symbolic.equal(said, right)
 
 
@@ -108,7 +110,7 @@ def _is_prose(text: str) -> bool:
 
 
 def _is_sentence(text: str) -> bool:
-  """Whether a last "!" is an exclamation. After one digit or a letter it is a factorial."""
+  """Whether a last "!" exclaims. After one digit or letter, it is a factorial."""
   return not re.fullmatch(r"\W*\w!\W*", text)
 
 
