@@ -84,8 +84,11 @@ def _read(path: str) -> Iterator[tuple[str, Record]]:
   if suffix in _SPREADSHEETS:
     raise UsageError(f"{path} is a spreadsheet. Save it as CSV, in UTF-8.")
   text = records.read_text(path, MAX_BYTES)
-  if "\0" in text:
-    raise UsageError(f"{path} is not UTF-8 text. Save it as that.")
+  if (at := text.find("\0")) >= 0:
+    line = text.count("\n", 0, at) + 1
+    raise UsageError(
+      f"{path}, line {line} has a NUL byte. Save it as plain UTF-8 text."
+    )
   if suffix in _DELIMITERS:
     return delimited.rows(text, path, _DELIMITERS[suffix])
   if "json" not in suffix and text.lstrip()[:1] not in "[{":

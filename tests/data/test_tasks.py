@@ -1,8 +1,11 @@
+import functools
 import gzip
+import http.server
 import json
 import pickle
 import subprocess
 import sys
+import threading
 
 import pytest
 import resources
@@ -141,6 +144,7 @@ def test_a_row_knows_its_first_line(tmp_path):
     ("a.csv", "a,A\n1,2\n", "two columns 'a'"),
     ("a.csv", table().encode("utf-16"), "not UTF-8"),
     ("a.jsonl.gz", gzip.compress(LINES.encode(), mtime=0)[:-9], "not a whole gzip"),
+    ("a.csv", table().encode("utf-16-le")[:40], "line 1 has a NUL"),
     ("a.xlsx", b"PK", "Save it as CSV"),
     ("a.txt", table(), "End its name in"),
   ],
@@ -177,7 +181,18 @@ def test_parquet(tmp_path, monkeypatch):
     load_tasks(file)
 
 
-def test_tfds_prepares_and_reads_gsm8k(tmp_path, monkeypatch):
+@pytest.fixture
+def address(tmp_path, monkeypatch):
+  """Serves `tmp_path`, since TFDS needs TensorFlow to copy a local file."""
+  monkeypatch.setenv("no_proxy", "127.0.0.1")
+  handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
+  with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    yield f"http://127.0.0.1:{server.server_port}"
+    server.shutdown()
+
+
+def test_tfds_prepares_and_reads_gsm8k(tmp_path, monkeypatch, address):
   import tensorflow_datasets as tfds
   from tensorflow_datasets.text.gsm8k import gsm8k
 
@@ -185,7 +200,9 @@ def test_tfds_prepares_and_reads_gsm8k(tmp_path, monkeypatch):
   train = tmp_path / "train.jsonl"
   with resources.shared("data/gsm8k/train.jsonl").open("rb") as lines:
     train.write_bytes(b"".join(next(lines) for _ in range(20)))
-  monkeypatch.setattr(gsm8k, "_URLS", {"train": str(train), "test": str(test)})
+  (tmp_path / "test.jsonl").symlink_to(test)
+  urls = {x: f"{address}/{x}.jsonl" for x in ("train", "test")}
+  monkeypatch.setattr(gsm8k, "_URLS", urls)
   monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path / "tfds"))
 
   rows = load_tasks("tfds:gsm8k:test", {"prompt": "question"})
