@@ -94,6 +94,8 @@ async function start(url, seed, reuse) {
   frame.hidden = false;
   page = frame.contentWindow;
   page.document.activeElement.blur();
+  if (reuse) for (const box of page.document.querySelectorAll('input'))
+    box.value = box.defaultValue;
   if (page.jQuery) page.jQuery.fx.off = true;
   page.core.countdownTimer = () => {};
   page.core.setDataMode('train');
