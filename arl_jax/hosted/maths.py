@@ -45,9 +45,9 @@ class Maths(Tasks):
 
   def parse(self, row: Mapping[str, Any]) -> Task:
     task = super().parse(row)
-    if not isinstance(task["answer"], str):
-      raise UsageError("Its answer is a list. Give one answer, as text.")
-    working, _, answer = task["answer"].rpartition("####")
+    if isinstance(task["answer"], list | dict):
+      raise UsageError("Its answer has several parts. Give one answer, as text.")
+    working, _, answer = str(task["answer"]).rpartition("####")
     return {
       "prompt": task["prompt"],
       "answer": column({"answer": answer.strip()}, "answer"),

@@ -1,16 +1,12 @@
 """The general environment: a file of tasks, some tools and a grader."""
 
-import inspect
-import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from arl_jax import graders, imports
-from arl_jax.errors import InfrastructureError, UsageError, unknown
+from arl_jax.errors import InfrastructureError, UsageError
 from arl_jax.hosted.base import HostedEnv, Step, Task, column
+from arl_jax.hosted.grading import Grader
 from arl_jax.tools import Toolbox
-
-_GRADERS = ("exact_match", "f1", "math_answer")
 
 
 class Tasks(HostedEnv):
@@ -24,6 +20,7 @@ class Tasks(HostedEnv):
     tools: list[str | Callable[..., Any]] | str | Callable[..., Any] = "",
     mcp: list[str] | str = "",
     grader: str | Callable[..., float] = "exact_match",
+    grader_options: dict[str, Any] | None = None,
     instructions: str = "When you know the answer, reply with the answer alone.",
     max_turns: int = 6,
     max_reply: int = 1000,
@@ -34,8 +31,9 @@ class Tasks(HostedEnv):
     Args:
       tools: Functions as `module:function`, in a list or with commas between them.
       mcp: MCP servers, each a command or a URL.
-      grader: `exact_match`, `f1`, `math_answer`, or a `module:function` of
-        `(response, answer)`, which also gets the task if it has a parameter `task`.
+      grader: A name in `arl_jax.graders`, or a `module:function` of `(response,
+        answer)`. A parameter `task` gets the task, and `question` its prompt.
+      grader_options: More arguments for the grader, such as a judge's `model`.
       instructions: Text that goes before each prompt.
       max_turns: Replies in an episode, with the final answer.
       max_reply: The characters that the tools' results of one turn may take.
@@ -47,9 +45,7 @@ class Tasks(HostedEnv):
     self._toolbox = Toolbox(
       _listed(tools), _listed(mcp), max_reply=max_reply, mcp_timeout=mcp_timeout
     )
-    self._grader = _grader(grader)
-    self._built_in = grader in _GRADERS
-    self._takes_task = "task" in inspect.signature(self._grader).parameters
+    self._grader = Grader(grader, grader_options or {})
     self._instructions = instructions
     self._task: Task = {}
 
@@ -68,9 +64,7 @@ class Tasks(HostedEnv):
     prompt = column(row, "prompt", "question", "problem")
     if not isinstance(prompt, str):
       raise UsageError(f"Its prompt is a {type(prompt).__name__}. Make it text.")
-    answer = row.get("answer") if self._takes_task else column(row, "answer")
-    if self._built_in:
-      answer = [*map(str, answer)] if isinstance(answer, list) else str(answer)
+    answer = column(row, "answer") if self._grader.needs_answer else row.get("answer")
     return {**row, "prompt": prompt, "answer": answer}
 
   def reset(self, task: Task, seed: int) -> str:
@@ -86,15 +80,16 @@ class Tasks(HostedEnv):
     # An answer such as `[]` looks like a bad call, and must still be possible to give.
     if reply and (reply.calls or action.strip() != self._task.get("answer")):
       return Step(reply.text, info=reply.info)
-    extra = {"task": self._task} if self._takes_task else {}
-    reward = _reward(self._grader(action, self._task.get("answer"), **extra))
+    reward = self._grader(action, self._task)
     return Step("Correct." if reward >= 1 else "Not correct.", reward, True)
 
   def expert(self) -> str:
     answer = self._task.get("answer")
-    if answer in (None, ""):
+    grader = self._grader.built_in
+    # For these two, the column holds the criteria and not a reply.
+    if answer in (None, "", []) or grader in ("python_tests", "function_calls"):
       return super().expert()
-    return str(answer[0] if self._built_in and isinstance(answer, list) else answer)
+    return str(answer[0] if grader and isinstance(answer, list) else answer)
 
   def close(self) -> None:
     self._toolbox.close()
@@ -111,36 +106,3 @@ def _listed(value: Any) -> list[Any]:
   if isinstance(value, list | tuple):
     return list(value)
   return [value] if value else []
-
-
-def _grader(grader: str | Callable[..., float]) -> Callable[..., float]:
-  found = grader
-  if isinstance(grader, str) and ":" in grader:
-    found = imports.load(grader)
-  elif isinstance(grader, str):
-    if grader not in _GRADERS:
-      hint = f"Choose from {', '.join(_GRADERS)}, or give yours as module:function."
-      raise unknown("grader", grader, _GRADERS, hint)
-    if grader == "math_answer":
-      imports.require("math_verify", "math")
-    found = getattr(graders, grader)
-  if callable(found) and not inspect.iscoroutinefunction(found):
-    signature = inspect.signature(found)
-    try:
-      signature.bind("", "", **{"task": {}} if "task" in signature.parameters else {})
-    except TypeError:
-      pass
-    else:
-      return found
-  raise UsageError(
-    f"The grader {getattr(grader, '__name__', grader)} must be a plain function of "
-    "(response, answer) or (response, answer, task)."
-  )
-
-
-def _reward(value: Any) -> float:
-  if hasattr(value, "__float__") and math.isfinite(value):
-    return float(value)
-  raise InfrastructureError(
-    f"The grader returned {value!r:.40}. Make it return a finite number or a bool."
-  )

@@ -55,10 +55,10 @@ def withhold(task: Task) -> Task:
     start, end = max(spans, key=lambda span: span[1] - span[0])
     value, prompt = request[start:end], request[:start] + BLANK + request[end:]
     others = [x for key, values in accepted.items() if key != argument for x in values]
-    telling = [*accepted[argument], *re.findall(r"[^\W\d]{4,}", value)]
+    forms = [value, *accepted[argument]]
     if not (
-      mentions(prompt, telling)
-      or mentions(tools, accepted[argument])
+      mentions(prompt, forms + re.findall(r"[^\W\d]{4,}", value))
+      or mentions(tools, forms)
       or mentions(value, others)
     ):
       choices.append({"prompt": prompt, "withheld": argument, "value": value})
