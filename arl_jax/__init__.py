@@ -37,11 +37,16 @@ _HOMES = {
 }
 _MODULES = (
   "advantages",
+  "data",
   "envs",
+  "graders",
+  "hosted",
   "losses",
   "models",
+  "sandbox",
   "sharding",
   "testing",
+  "tools",
   "trajectory",
 )
 

@@ -3,7 +3,8 @@
 Shapes: P prefixes of up to L tokens, R rows of up to T tokens, N episodes of up to K
 turns, and at most E listed choices for a token. A context is a prefix followed by a
 row. Each prefix owns R / P consecutive rows, so cutting every table into equal parts
-keeps a prefix with its rows. All padding is on the right.
+keeps a prefix with its rows. Each episode owns R / N consecutive rows, in the order
+that it wrote them, of which the last may be empty. All padding is on the right.
 """
 
 import dataclasses
@@ -153,7 +154,8 @@ class Episodes:
   Attributes:
     group: `[N]` int32; episodes of one group play one task and share a baseline.
     task: `[N]` uint32, a hash of the task.
-    task_seed: `[N, 2]` uint32, the key that drew the task.
+    task_seed: `[N, 2]` uint32, the key that drew the task. For a hosted one, its
+      place among the tasks, and 1 for training or 2 for testing.
     seed: `[N, 2]` uint32, the key behind the episode's sampling and chance events.
     turns: `[N]` int32, the number played.
     ending: `[N]` int32, an `Ending`.
@@ -174,6 +176,11 @@ class Episodes:
   def success(self) -> jax.Array:
     """`[N]` bool, whether the task was really solved, whatever the reward."""
     return self.ending == Ending.SUCCESS
+
+  @property
+  def counted(self) -> jax.Array:
+    """`[N]` bool, false where a fault of the infrastructure ended the episode."""
+    return self.ending != Ending.ENVIRONMENT_ERROR
 
 
 @jax.tree_util.register_dataclass

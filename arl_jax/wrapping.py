@@ -32,6 +32,23 @@ class RewardConfig(Settings):
     1.0, "Its discount for a turn; set it to the estimator's.", least=0, most=1
   )
 
+  @property
+  def components(self) -> list[str]:
+    """The names of those that are added, progress aside."""
+    return [*self.of_turn(0, 0, 0, 0, 1), *["token_cost"] * bool(self.token_cost)]
+
+  def of_turn(
+    self, success: Any, valid: Any, tool_calls: Any, turn: Any, max_turns: int
+  ) -> dict[str, Any]:
+    """The weighted components that follow from a turn's outcome and its number."""
+    amounts = {
+      "efficiency": success * (1 - turn / max_turns),
+      "valid_action": valid / max_turns,
+      "step_cost": -1.0,
+      "tool_cost": -tool_calls,
+    }
+    return {x: getattr(self, x) * amounts[x] for x in amounts if getattr(self, x)}
+
 
 def _chance(help: str) -> Any:
   return setting(0.0, help, least=0, most=1)

@@ -1,9 +1,31 @@
-"""Where an offline stage's examples come from."""
+"""Where a hosted environment's tasks, and an offline stage's examples, come from."""
 
 import dataclasses
 
 from arl_jax.errors import UsageError
 from arl_jax.settings import Settings, setting
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TasksConfig(Settings):
+  """The tasks of a hosted environment."""
+
+  prefix = "tasks."
+
+  path: str = setting(
+    "",
+    "JSON Lines, JSON, CSV, TSV, Parquet, tfds:NAME, or the environment's own files.",
+  )
+  test_path: str = setting("", "Held-out tasks, in place of a share of the others.")
+  test_share: float = setting(0.1, "The share that is held out.", least=0, most=0.9)
+  columns: dict[str, str] = setting(
+    {}, "The column for each meaning: {prompt: question}, or --tasks.columns.prompt=..."
+  )
+
+  def __post_init__(self) -> None:
+    super().__post_init__()
+    if not all(isinstance(x, str) for x in self.columns.values()):
+      raise UsageError(f"tasks.columns takes names of columns, not {self.columns}.")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

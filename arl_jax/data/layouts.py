@@ -4,12 +4,11 @@ A prompt or a response is text or a list of messages. Text is taken as one messa
 the user or of the assistant, since that is how the model is later asked.
 """
 
-import hashlib
 import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from arl_jax.data import records
+from arl_jax.data import order, records
 from arl_jax.data.records import Record
 from arl_jax.errors import UsageError
 
@@ -97,8 +96,7 @@ def split(
     sides: tuple[list[Example], list[Example]] = [], []
     for example in examples:
       said = sorted({"\0".join(decides(x)) for x in example.conversations})
-      digest = hashlib.sha256("\1".join(said).encode()).digest()
-      sides[int.from_bytes(digest[:4]) < test_share * 2**32].append(example)
+      sides[order.digest("\1".join(said)) < test_share * 2**32].append(example)
     if all(sides):
       break
   return sides

@@ -1,4 +1,4 @@
-"""Compiled environments, and the parts to write one's own."""
+"""Environments by name, and the parts to write a compiled one."""
 
 from arl_jax.envs.base import EnvParams, Outcome, TextEnv
 from arl_jax.envs.calculator import Calculator
@@ -14,6 +14,7 @@ from arl_jax.envs.recall import Recall
 from arl_jax.envs.registry import make, names, register
 from arl_jax.envs.shop import Shop
 from arl_jax.envs.sokoban import Sokoban
+from arl_jax.hosted import catalog as _catalog
 from arl_jax.text.grammar import Command, as_bytes
 from arl_jax.text.templates import Integer, Items, Repeat, Template, Words
 
@@ -28,6 +29,8 @@ register("mastermind-v0", Mastermind)
 register("recall-v0", Recall)
 register("shop-v0", Shop)
 register("sokoban-v0", Sokoban)
+for _name, _path in _catalog.BUILT_IN.items():
+  register(_name, f"arl_jax.hosted.{_path}")
 
 __all__ = [
   "Command",

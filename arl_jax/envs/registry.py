@@ -10,32 +10,39 @@ from arl_jax import imports
 from arl_jax.envs.base import TextEnv
 from arl_jax.envs.mixture import Mixture
 from arl_jax.errors import UsageError, unknown
+from arl_jax.hosted.base import HostedEnv
 
-Factory = Callable[..., TextEnv]
+Factory = Callable[..., TextEnv | HostedEnv]
 
-_REGISTRY: dict[str, dict[int, Factory]] = {}
+_REGISTRY: dict[str, dict[int, Factory | str]] = {}
 _NAME = re.compile(r"(\w[\w-]*?)(?:-v(\d+))?")
 _ACCEPTED = {"bool": (bool,), "int": (int,), "float": (int, float), "str": (str,)}
 
 
-def register(name: str, factory: Factory) -> None:
+def register(name: str, factory: Factory | str) -> None:
   """Makes an environment available by name.
 
   Args:
     name: Such as `maze-v1`; without a version it is version 0. A change of rules
       gets a new version, so that old results keep their meaning.
-    factory: A `TextEnv` subclass, or a function that returns an instance.
+    factory: A subclass of `TextEnv` or `HostedEnv`, or a function that returns an
+      instance, or the `module:Name` of either.
   """
   if not (match := _NAME.fullmatch(name)):
     raise UsageError(f"{name!r} cannot name an environment. Use a form like maze-v1.")
   versions = _REGISTRY.setdefault(match[1], {})
-  if versions.setdefault(int(match[2] or 0), factory) is not factory:
+  if versions.setdefault(int(match[2] or 0), factory) != factory:
     raise UsageError(f"{name!r} is already registered. Use another name or version.")
 
 
-def names() -> list[str]:
-  """The registered environments, without their versions."""
-  return sorted(_REGISTRY)
+def names(*, hosted: bool = False) -> list[str]:
+  """The registered compiled environments, or the hosted ones, without versions."""
+
+  def is_hosted(name: str) -> bool:
+    factory = resolve(name)[1]
+    return isinstance(factory, type) and issubclass(factory, HostedEnv)
+
+  return [name for name in sorted(_REGISTRY) if is_hosted(name) == hosted]
 
 
 def resolve(name: str) -> tuple[str, Factory]:
@@ -52,10 +59,12 @@ def resolve(name: str) -> tuple[str, Factory]:
   version = int(match[2]) if match[2] else max(versions)
   if version not in versions:
     raise unknown("environment", name, [f"{match[1]}-v{v}" for v in versions])
-  return f"{match[1]}-v{version}", versions[version]
+  factory = versions[version]
+  factory = imports.load(factory) if isinstance(factory, str) else factory
+  return f"{match[1]}-v{version}", factory
 
 
-def make(name: str, /, **options: Any) -> TextEnv:
+def make(name: str, /, **options: Any) -> Any:
   """Builds an environment from a registered name, `module:Class`, or a mixture `a+b`.
 
   >>> make("guess", max_turns=3).max_turns
@@ -76,9 +85,11 @@ def make(name: str, /, **options: Any) -> TextEnv:
     inspect.signature(factory).bind(**options)
   except TypeError as error:
     raise UsageError(f"{name} is {error}. Give it in --env.options.") from None
-  if inspect.isabstract(factory) or not isinstance(env := factory(**options), TextEnv):
+  env = None if inspect.isabstract(factory) else factory(**options)
+  if not isinstance(env, TextEnv | HostedEnv):
     raise UsageError(
-      f"{name} must be a subclass of arl_jax.envs.TextEnv that defines start and act."
+      f"{name} must be a subclass of arl_jax.envs.TextEnv that defines start and act, "
+      "or of arl_jax.hosted.HostedEnv that defines reset and step."
     )
   return env
 
@@ -99,4 +110,6 @@ def _mixture(members: Sequence[str], /, weights: Any = None, **options: Any) -> 
         f"Option {name!r} takes entries such as {{size: 5}}, not {own!r}."
       )
   made = {x: make(y, **options.get(x, {})) for x, y in zip(short, members, strict=True)}
+  for name in (x for x in made if isinstance(made[x], HostedEnv)):
+    raise UsageError(f"A mixture is compiled, and {name} is hosted. Train on it alone.")
   return Mixture(made, weights)

@@ -50,25 +50,19 @@ class Shaped(TextEnv):
   ) -> tuple[jax.Array, EnvState, jax.Array, jax.Array, dict[str, Any]]:
     reply, after, _, terminated, info = self._env.step_env(key, state, action, params)
     weights = self._weights
-    components = {
-      "efficiency": (after.ending == Ending.SUCCESS)
-      * (1 - state.time / self.max_turns),
-      "valid_action": info["valid"] / self.max_turns,
-      "step_cost": -1.0,
-      "tool_cost": -info["costs"].get("tool_calls", 0.0),
-    }
+    won, calls = after.ending == Ending.SUCCESS, info["costs"].get("tool_calls", 0.0)
+    components = weights.of_turn(won, info["valid"], calls, state.time, self.max_turns)
     if weights.progress:
       # With a potential of 0 at every end, the best policy stays the same (Ng, Harada
       # and Russell, 1999).
       old, new = (self._env.progress(x.world, params) for x in (state, after))
       new = jnp.where(after.ending == Ending.RUNNING, new, 0.0)
-      components["progress"] = weights.progress_gamma * new - old
+      components["progress"] = weights.progress * (weights.progress_gamma * new - old)
     rewards = {
       name: x if name == "invalid" else weights.success * x
       for name, x in info["rewards"].items()
     }
     for name, x in components.items():
-      if weight := getattr(weights, name):
-        rewards[name] = jnp.where(state.ending == Ending.RUNNING, weight * x, 0.0)
+      rewards[name] = jnp.where(state.ending == Ending.RUNNING, x, 0.0)
     total = sum(rewards.values(), jnp.zeros(()))
     return reply, after, total, terminated, info | {"rewards": rewards}

@@ -8,8 +8,7 @@ import numpy as np
 
 from arl_jax.errors import UsageError
 from arl_jax.learn.curriculum import Curriculum
-from arl_jax.rollout.compiled import Tasks
-from arl_jax.rollout.config import RolloutConfig
+from arl_jax.rollout.config import RolloutConfig, Tasks
 from arl_jax.trajectory import Trajectory
 
 Carried = dict[str, jax.Array]

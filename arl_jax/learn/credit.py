@@ -1,5 +1,6 @@
 """From a batch's rewards to an advantage for each sampled token, on three clocks."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 from arl_jax import advantages, imports
 from arl_jax.errors import UsageError
 from arl_jax.learn.algorithm import Algorithm
-from arl_jax.trajectory import Trajectory
+from arl_jax.trajectory import Rows, Trajectory
 
 
 class Credit(NamedTuple):
@@ -72,9 +73,12 @@ def estimate(
     kl_reward: `[R, T]`, a reward for each token, beside those of the turns.
     teacher: `[R, T]`, a teacher's log-probabilities.
   """
+  shape, trajectory = trajectory.rows.tokens.ids.shape, _for_estimators(trajectory)
   mask, rewards = trajectory.rows.tokens.sampled, token_rewards(trajectory)
+  if teacher is not None:
+    teacher = teacher.reshape(mask.shape)
   if kl_reward is not None:
-    kl_reward = jnp.where(mask, kl_reward, 0.0)
+    kl_reward = jnp.where(mask, kl_reward.reshape(mask.shape), 0.0)
     rewards += kl_reward
     trajectory = trajectory.with_rewards(kl=trajectory.sum_by_turn(kl_reward))
   estimator = _ESTIMATORS.get(algorithm.estimator, _plugged_in)
@@ -86,7 +90,23 @@ def estimate(
   if algorithm.normalize and algorithm.estimator not in ("grpo", "gigpo"):
     # With no discount this only standardises, and leaves a tie at exactly 0.
     advantage = advantages.reinforce_pp(advantage, mask, gamma=0.0)
-  return credit._replace(advantage=advantage)
+  return jax.tree.map(lambda x: x.reshape(shape), credit._replace(advantage=advantage))
+
+
+def _for_estimators(trajectory: Trajectory) -> Trajectory:
+  """With one row for each episode, and a group of its own for one that does not count.
+
+  An episode's rows are laid end to end, so that credit flows from one to the next.
+  """
+  rows, episodes = trajectory.rows, trajectory.episodes
+  number = jnp.arange(count := len(episodes.group))
+  if len(rows.length) > count:
+    tokens = jax.tree.map(lambda x: x.reshape(count, -1, *x.shape[2:]), rows.tokens)
+    length = jnp.full(count, tokens.ids.shape[1])
+    rows = Rows(tokens, length, number, rows.bootstrap.reshape(count, -1).sum(1))
+  group = jnp.where(episodes.counted, episodes.group, -2 - number)
+  episodes = dataclasses.replace(episodes, group=group)
+  return dataclasses.replace(trajectory, rows=rows, episodes=episodes)
 
 
 def _reinforce(_: Algorithm, batch: _Batch) -> jax.Array:
@@ -94,7 +114,7 @@ def _reinforce(_: Algorithm, batch: _Batch) -> jax.Array:
   returns = batch.trajectory.returns
   if len(returns) == 1:
     return returns
-  return advantages.rloo(returns, jnp.zeros(len(returns), jnp.int32))
+  return advantages.rloo(returns, batch.trajectory.episodes.counted.astype(jnp.int32))
 
 
 def _rloo(_: Algorithm, batch: _Batch) -> jax.Array:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from arl_jax.data import order
 from arl_jax.data.config import DataConfig
 from arl_jax.data.layouts import Conversation, Example, shared_start
 from arl_jax.errors import UsageError
@@ -34,6 +35,13 @@ class Batch(NamedTuple):
   tokens: Tokens
   labels: HostArray
   mismatched: Tokens | None
+
+
+class Encoded(NamedTuple):
+  """A context that is tokens already, and `[T]` bool: which of them to train on."""
+
+  ids: Sequence[int]
+  marked: Sequence[bool]
 
 
 class _Row(NamedTuple):
@@ -66,8 +74,8 @@ class Dataset:
 
   def __init__(
     self,
-    train: Sequence[Example],
-    test: Sequence[Example],
+    train: Sequence[Example | Encoded],
+    test: Sequence[Example | Encoded],
     chat_for: Callable[[str], Chat],
     config: DataConfig,
     *,
@@ -116,9 +124,8 @@ class Dataset:
 
   def batch(self, step: int, seed: int) -> Batch:
     """The batch after `step` others. Each pass over the examples has its own order."""
-    count, first = len(self.train), step * self.batch_size
-    places = (divmod(i, count) for i in range(first, first + self.batch_size))
-    chosen = [_order(seed, epoch, count)[place] for epoch, place in places]
+    size = self.batch_size
+    chosen = order.shuffled((seed,), len(self.train), step * size, size)
     return self._stack([self.train[i] for i in chosen])
 
   def test_batches(self) -> Iterator[Batch]:
@@ -127,9 +134,16 @@ class Dataset:
       yield self._stack(self.test[first : first + self.batch_size])
 
   def _encode_all(
-    self, examples: Sequence[Example], chat_for: Callable[[str], Chat], skip: bool
+    self,
+    examples: Sequence[Example | Encoded],
+    chat_for: Callable[[str], Chat],
+    skip: bool,
   ) -> Iterator[list[_Row]]:
     for example in examples:
+      if isinstance(example, Encoded):
+        ids, labels = np.array(example.ids, np.int32), np.where(example.marked, 1, -1)
+        yield [_Row(ids, labels.astype(np.float32), int(labels.argmax()))]
+        continue
       try:
         rows = [self._encode(x, chat_for(x.system)) for x in example.conversations]
       except UsageError as error:
@@ -178,9 +192,3 @@ class Dataset:
     allowed = Allowed(ints + int(Support.ANY), ints[..., None] - 1)
     blank = Tokens(ints, ints, ints, allowed, floats, floats, ints)
     return dataclasses.replace(blank, ids=ids, source=source), labels
-
-
-@functools.lru_cache(maxsize=64)
-def _order(seed: int, epoch: int, count: int) -> np.ndarray:
-  # The legacy generator's stream is the one that NumPy promises never to change.
-  return np.random.RandomState([seed, epoch]).permutation(count)

@@ -54,6 +54,17 @@ class Descent(abc.ABC):
     """What the host gives the step that follows `step` others."""
     return ()
 
+  def feed(self, state: State) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+    """Inputs that depend on the state, in place of `inputs`, with metrics of theirs."""
+    return None
+
+  def close(self) -> None:  # noqa: B027
+    """Ends any processes that `feed` started."""
+
+  def notes(self) -> list[str]:
+    """What else people should know before it starts."""
+    return []
+
   def check_resumed(self, state: State) -> None:  # noqa: B027
     """Refuses a restored state that training cannot go on from."""
 

@@ -29,8 +29,8 @@ def join(first: Tables, second: Tables) -> Tables:
 
 def mixed(trajectory: Trajectory) -> jax.Array:
   """`[groups]` bool, whether a group's returns differ."""
-  returns = _by_group(trajectory, trajectory.returns)
-  return returns.max(-1) > returns.min(-1)
+  returns = _returns(trajectory)
+  return jnp.nanmax(returns, -1) > jnp.nanmin(returns, -1)
 
 
 def refill(batch: Trajectory, fresh: Trajectory) -> Trajectory:
@@ -51,13 +51,13 @@ def refill(batch: Trajectory, fresh: Trajectory) -> Trajectory:
 
 def kept(algorithm: Algorithm, trajectory: Trajectory) -> jax.Array:
   """`[N]` bool, the episodes to train on."""
-  returns = _by_group(trajectory, trajectory.returns)
+  returns = _returns(trajectory)
   if algorithm.keep == "won":
     return trajectory.episodes.success
   if algorithm.keep == "best":
-    keep = jnp.arange(returns.shape[1]) == returns.argmax(-1, keepdims=True)
+    keep = jnp.arange(returns.shape[1]) == jnp.nanargmax(returns, -1, keepdims=True)
   elif algorithm.keep == "varied":
-    rank = jnp.argsort(jnp.argsort(-returns.std(-1)))
+    rank = jnp.argsort(jnp.argsort(-jnp.nanstd(returns, -1)))
     keep = rank[:, None] < math.ceil(round(algorithm.keep_share * len(rank), 6))
   else:
     keep = mixed(trajectory)[:, None] | (algorithm.keep == "all")
@@ -75,5 +75,7 @@ def only(trajectory: Trajectory, episodes: jax.Array) -> Trajectory:
   return dataclasses.replace(trajectory, rows=dataclasses.replace(rows, tokens=tokens))
 
 
-def _by_group(trajectory: Trajectory, x: jax.Array) -> jax.Array:
+def _returns(trajectory: Trajectory) -> jax.Array:
+  """`[groups, size]`, with NaN for an episode that does not count."""
+  x = jnp.where(trajectory.episodes.counted, trajectory.returns, jnp.nan)
   return x.reshape(len(trajectory.prefixes.length), -1)

@@ -1,17 +1,16 @@
-"""The online step: play, estimate advantages, update."""
+"""The update from a batch of episodes, whichever rollout played them."""
 
+import abc
 import dataclasses
-import functools
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
-import optax
 
 from arl_jax import sharding
 from arl_jax.errors import UsageError
-from arl_jax.learn import credit, groups, judging, penalties, replay, summary
+from arl_jax.learn import credit, groups, penalties, replay, summary
 from arl_jax.learn.algorithm import Algorithm
 from arl_jax.learn.course import Course
 from arl_jax.learn.curriculum import Curriculum
@@ -21,19 +20,33 @@ from arl_jax.learn.optimizer import Optimizer
 from arl_jax.learn.origin import Origin
 from arl_jax.learn.scoring import Scorer, Scores
 from arl_jax.learn.state import State
-from arl_jax.rollout.compiled import Rollout
+from arl_jax.policy.policy import Policy
 from arl_jax.rollout.config import RolloutConfig
 from arl_jax.trajectory import Prefixes, Trajectory
 
 Batch = tuple[Prefixes, Targets]
 
 # What a step's key is folded with, for each of its uses.
-_PLAY, _SHUFFLE, _REPLAY = range(3)
-_COURSE = 2**31  # What the key of a batch is folded with, as no group has this number.
+PLAY, SHUFFLE, REPLAY = range(3)
+COURSE = 2**31  # What the key of a batch is folded with, as no group has this number.
+
+
+class Play(Protocol):
+  """What a learner knows of a rollout."""
+
+  policy: Policy
+  env: Any
+  config: RolloutConfig
+  longest: int
+  members: tuple[str, ...]
+  difficulty: Any
+
+  def blank(self) -> Trajectory:
+    """A batch of the largest shape, in which nothing has been played."""
 
 
 class Learner(Descent):
-  """Learns from the episodes that it plays.
+  """Learns from the episodes that it plays. A subclass says how they are played.
 
   Attributes:
     play: The policy bound to its environment.
@@ -41,7 +54,7 @@ class Learner(Descent):
 
   def __init__(
     self,
-    play: Rollout,
+    play: Play,
     origin: Origin,
     aides: Mapping[str, Origin],
     algorithm: Algorithm,
@@ -53,30 +66,22 @@ class Learner(Descent):
     _check_batch(play.config, algorithm, sharding.shards(play.policy.mesh, "batch"))
     if not aides and set(jax.eval_shape(play.blank).turns.rewards) == {"invalid"}:
       raise UsageError("This environment gives no reward. Set --algo.reward_model.")
-    if algorithm.correction == "auto" and play.policy.dtype != jnp.float32:
-      algorithm = dataclasses.replace(algorithm, correction="token")
     self.play = play
-    self._course = Course(curriculum, play.env.default_params.difficulty, play.config)
+    algorithm = self._settled(algorithm)
+    self._course = Course(curriculum, play.difficulty, play.config)
     self._aides = {x: Scorer(aides[x].policy, microbatch_tokens) for x in aides}
     scorer = Scorer(play.policy, microbatch_tokens, vmapped=vmapped)
     super().__init__(origin, aides, algorithm, optimizer, scorer)
     jax.eval_shape(self._try_choices)
 
-  def advance(self, state: State, *_: Any) -> tuple[State, Metrics, Trajectory]:
-    """Plays a batch of episodes, and learns from them."""
-    trajectory, played, course = self._collect(state)
-    state, metrics = self.update(state, trajectory)
-    state = state.replace(carried=state.carried | course)
-    return state, metrics | played, trajectory
-
+  @abc.abstractmethod
   def rollout(self, state: State) -> Trajectory:
     """The episodes that the next step learns from."""
-    return self._collect(state)[0]
 
   def update(self, state: State, trajectory: Trajectory) -> tuple[State, Metrics]:
     """Learns from a batch, in `epochs * minibatches` optimizer updates."""
     algorithm, carried = self._algorithm, dict(state.carried)
-    metrics = summary.means(summary.sums(trajectory, self.play.env.members))
+    metrics = summary.means(summary.sums(trajectory, self.play.members))
     carried["curriculum"] = self._course.after(carried["curriculum"], trajectory)
     with self.policy.precision():
       batch, measured = self._prepare(state, trajectory)
@@ -98,6 +103,12 @@ class Learner(Descent):
     return (
       f"plays {batch.groups} x {batch.group_size} episodes of up to {tokens} tokens"
     )
+
+  def _settled(self, algorithm: Algorithm) -> Algorithm:
+    """The algorithm, with what depends on the rollout decided."""
+    if algorithm.correction == "auto" and self.play.policy.dtype != jnp.float32:
+      return dataclasses.replace(algorithm, correction="token")
+    return algorithm
 
   def _carried(self) -> dict[str, Any]:
     algorithm = self._algorithm
@@ -127,37 +138,6 @@ class Learner(Descent):
       targets = Targets(tokens, given, zeros, weight=zeros)
       Objective(algorithm, 0.0, 0)(Scores(*[zeros] * 3), targets, tokens.sampled)
 
-  def _collect(self, state: State) -> tuple[Trajectory, Metrics, dict[str, Any]]:
-    """A batch; and by all that was played to fill it, figures and the curriculum."""
-    algorithm, key, env = self._algorithm, _key(state, _PLAY), self.play.env
-
-    def play(key: jax.Array) -> Trajectory:
-      course = state.carried["curriculum"], jax.random.fold_in(key, _COURSE)
-      choose = functools.partial(self._course.choose, *course)
-      played = self.play(state.weights, key, env.default_params, state.step, choose)
-      return judging.rewarded(played, self._aides, state.aides, algorithm.env_coef)
-
-    if algorithm.rounds == 1:
-      return play(key), {}, {}
-    jitted = jax.jit(play)  # So that it is traced once.
-
-    def another(so_far: tuple[Any, ...]) -> tuple[Any, ...]:
-      rounds, batch, totals, course = so_far
-      fresh = jitted(jax.random.fold_in(key, rounds))
-      batch = optax.tree.where(rounds == 0, fresh, groups.refill(batch, fresh))
-      totals = optax.tree.add(totals, summary.sums(fresh, env.members))
-      return rounds + 1, batch, totals, self._course.after(course, fresh)
-
-    nothing = optax.tree.zeros_like(jitted.eval_shape(key))
-    zeros = optax.tree.zeros_like(summary.sums(nothing, env.members))
-    rounds, batch, totals, course = jax.lax.while_loop(
-      lambda x: (x[0] < algorithm.rounds) & ~groups.mixed(x[1]).all(),
-      another,
-      (jnp.zeros((), jnp.int32), nothing, zeros, state.carried["curriculum"]),
-    )
-    batch = sharding.constrain(self.policy.mesh, batch, "batch")
-    return batch, summary.means(totals) | {"rounds": rounds}, {"curriculum": course}
-
   def _prepare(self, state: State, trajectory: Trajectory) -> tuple[Batch, Metrics]:
     """Takes the penalties, leaves out what is not kept, and gives credit."""
     algorithm, prefixes = self._algorithm, trajectory.prefixes
@@ -173,6 +153,7 @@ class Learner(Descent):
     if algorithm.keep != "all":
       kept = groups.kept(algorithm, trajectory)
       trajectory, metrics["kept"] = groups.only(trajectory, kept), kept.mean()
+    trajectory = groups.only(trajectory, trajectory.episodes.counted)
 
     tokens = trajectory.rows.tokens
     reference = self._reference(state, prefixes, tokens)
@@ -192,7 +173,7 @@ class Learner(Descent):
     algorithm, ring, count = self._algorithm, state.carried["replay"], _groups(batch)
     earlier = replay.draw(
       ring,
-      _key(state, _REPLAY),
+      step_key(state.seed, state.step, REPLAY),
       algorithm.replay_groups,
       size=algorithm.replay_steps * count,
       written=state.step * count,
@@ -213,7 +194,9 @@ class Learner(Descent):
       batch = prefixes, targets._replace(before=before)
     order = jnp.tile(jnp.arange(count), (algorithm.epochs, 1))
     if algorithm.minibatches > 1:
-      order = jax.random.permutation(_key(state, _SHUFFLE), order, 1, independent=True)
+      order = jax.random.permutation(
+        step_key(state.seed, state.step, SHUFFLE), order, 1, independent=True
+      )
       # Groups with something to train are dealt out first, one to each in turn.
       idle = ~batch[1].tokens.sampled.reshape(count, -1).any(-1)
       order = jnp.take_along_axis(order, jnp.argsort(idle[order]), 1)
@@ -223,7 +206,9 @@ class Learner(Descent):
       part = groups.take(batch, count, chosen) if algorithm.minibatches > 1 else batch
       prefixes, targets = sharding.constrain(self.policy.mesh, part, "batch")
       mask = targets.tokens.sampled
-      weight = token_weights(algorithm.aggregation, mask, most_sampled)
+      by_episode = mask.reshape(len(prefixes.length) * self.play.config.group_size, -1)
+      weight = token_weights(algorithm.aggregation, by_episode, most_sampled)
+      weight = weight.reshape(mask.shape)
       state, metrics, sums = self._descend(
         state, objective, (prefixes, targets.tokens, targets._replace(weight=weight))
       )
@@ -243,9 +228,10 @@ def _groups(batch: Batch) -> int:
   return len(batch[0].length)
 
 
-def _key(state: State, use: Any) -> jax.Array:
-  key = jax.random.wrap_key_data(state.seed)
-  return jax.random.fold_in(jax.random.fold_in(key, state.step), use)
+def step_key(seed: Any, step: Any, use: int) -> jax.Array:
+  """The key for one of a step's uses, from `State.seed`."""
+  key = jax.random.wrap_key_data(seed)
+  return jax.random.fold_in(jax.random.fold_in(key, step), use)
 
 
 def _check_batch(batch: RolloutConfig, algorithm: Algorithm, shards: int) -> None:

@@ -10,12 +10,7 @@ from arl_jax.trajectory import Ending, Trajectory
 Sums = dict[str, tuple[jax.Array, jax.Array | None]]
 """Each metric's total, and what to divide it by; `None` for a count."""
 
-_COMPILED_ENDINGS = (
-  Ending.FAILURE,
-  Ending.TURN_LIMIT,
-  Ending.TOKEN_LIMIT,
-  Ending.UNSAFE_ACTION,
-)
+_UNSOLVED = [x for x in Ending if x not in (Ending.RUNNING, Ending.SUCCESS)]
 
 
 def sums(trajectory: Trajectory, members: Sequence[str]) -> Sums:
@@ -23,6 +18,7 @@ def sums(trajectory: Trajectory, members: Sequence[str]) -> Sums:
   episodes, rows, turns = trajectory.episodes, trajectory.rows, trajectory.turns
   count, played = jnp.asarray(len(episodes.turns)), episodes.turns.sum()
   context = rows.length + trajectory.prefixes.length[trajectory.row_prefix]
+  context *= rows.length > 0
   main = {
     "success": episodes.success,
     "return": trajectory.returns,
@@ -33,7 +29,7 @@ def sums(trajectory: Trajectory, members: Sequence[str]) -> Sums:
     **main,
     **{f"reward/{name}": x for name, x in turns.rewards.items()},
     **{f"cost/{name}": x for name, x in turns.costs.items()},
-    **{f"ending/{x.name.lower()}": episodes.ending == x for x in _COMPILED_ENDINGS},
+    **{f"ending/{x.name.lower()}": episodes.ending == x for x in _UNSOLVED},
   }
   totals: Sums = {name: (x.sum(), count) for name, x in by_episode.items()}
   for i, member in enumerate(members):

@@ -1,7 +1,7 @@
 """The action space: optional free thought, then a command, free or constrained."""
 
 import enum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -58,6 +58,7 @@ class ActionSpace:
     automaton: The constraint, or `None` if commands are free.
     width: The most listed choices that a token can have.
     longest: The most tokens in an action, forced ones included.
+    longest_thought: How many of those can be thought.
     alphabet: Every id that can be sampled, sorted; `None` if that is any token.
   """
 
@@ -80,9 +81,11 @@ class ActionSpace:
         self.alphabet = np.unique(self.automaton.tokens[self.automaton.tokens >= 0])
     elif config.command_end:
       self._command_matcher = vocabulary.matcher(config.command_end)
+    self.longest_thought = 0
     if config.thought_tokens:
       self._thought_matcher = vocabulary.matcher(config.thought_end)
-      self.longest += config.thought_tokens + len(self._delimiter)
+      self.longest_thought = config.thought_tokens + len(self._delimiter)
+    self.longest += self.longest_thought
     self._said_size = grammar.max_bytes + _BYTES_PER_TOKEN * self._command_size
 
   def start(self, active: jax.Array) -> Progress:
@@ -92,12 +95,12 @@ class ActionSpace:
     phase = jnp.where(active, first, Phase.DONE).astype(jnp.int32)
     return Progress(phase, zero, zero, zero, zero, zero, jnp.array(False))
 
-  def allowed(self, progress: Progress, open_edges: jax.Array | None) -> Allowed:
+  def allowed(self, progress: Progress, legal: Any) -> Allowed:
     """The set that the next token comes from. One listed choice means it is forced.
 
     Args:
       progress: The action so far.
-      open_edges: From `Automaton.open_edges`, if the environment narrows the choices.
+      legal: From `Automaton.open_edges`, if the environment narrows the choices.
     """
     phase = progress.phase
     in_command = phase == Phase.COMMAND
@@ -118,16 +121,18 @@ class ActionSpace:
       support = jnp.where(in_command, free, support)
     else:
       edges = jnp.asarray(self.automaton.tokens)[progress.state]
-      if open_edges is not None:
-        edges = jnp.where(open_edges[progress.state], edges, -1)
+      if legal is not None:
+        edges = jnp.where(legal[progress.state], edges, -1)
       choices = jnp.where(in_command, edges, choices)
     return Allowed(support.astype(jnp.int32), choices)
 
-  def advance(self, progress: Progress, token: jax.Array) -> Progress:
+  def advance(self, progress: Progress, token: jax.Array, legal: Any) -> Progress:
     """The progress once `token` is written."""
     phase, count = progress.phase, progress.in_phase + 1
     in_command = phase == Phase.COMMAND
-    state, after, stopped, exhausted = self._command(progress.state, count, token)
+    state, after, stopped, exhausted = self._command(
+      progress.state, count, token, legal
+    )
     closed = jnp.where(count < len(self.chat.end_of_turn), phase, Phase.DONE)
     after = jnp.where(in_command, after, closed)
     if self.config.thought_tokens:
@@ -165,8 +170,8 @@ class ActionSpace:
     return said
 
   def _command(
-    self, state: jax.Array, count: jax.Array, token: jax.Array
-  ) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
+    self, state: jax.Array, count: jax.Array, token: jax.Array, legal: Any
+  ) -> tuple[jax.Array, ...]:
     """For a command's token: next state, next phase, stopped, out of budget."""
     found = jnp.array(False)
     if self.automaton is not None:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ from arl_jax.text.binding import Span
 from arl_jax.trajectory import Allowed, Source, Support, Tokens
 
 # A wider pass would mostly compute padding when observations differ in length.
-_WIDEST_READ = 32
+WIDEST_READ = 32
 
 
 class Cue(NamedTuple):
@@ -27,7 +27,7 @@ class Cue(NamedTuple):
     keys: `[R]`, each episode's sampling key.
     turn: The turn's number.
     version: The policy's version.
-    open_edges: `[R, states, edges]`, if the environment narrows the commands.
+    legal: For each row, what `ActionSpace.allowed` narrows the commands by, if any.
   """
 
   observation: Span
@@ -35,7 +35,7 @@ class Cue(NamedTuple):
   keys: jax.Array
   turn: jax.Array
   version: jax.Array
-  open_edges: jax.Array | None = None
+  legal: Any = None
 
 
 class Reply(NamedTuple):
@@ -43,12 +43,16 @@ class Reply(NamedTuple):
 
   Attributes:
     said: `[R, n]` int32, the command's bytes.
+    command_start: `[R]` int32, the place of its first token in the action.
+    command_length: `[R]` int32, its tokens, without the stop token.
     exhausted: `[R]` bool, whether the command ran out of budget before it stopped.
     cut: `[R]` bool, whether the row was full before the action was complete.
     bootstrap: `[R]` float32, the critic's estimate at such a cut; otherwise 0.
   """
 
   said: jax.Array
+  command_start: jax.Array
+  command_length: jax.Array
   exhausted: jax.Array
   cut: jax.Array
   bootstrap: jax.Array
@@ -61,7 +65,7 @@ def take_turn(
   cue: Cue,
   *,
   unread: int,
-  limit: int,
+  limit: jax.typing.ArrayLike,
 ) -> tuple[Context, Reply]:
   """Plays one turn of every active row.
 
@@ -75,11 +79,11 @@ def take_turn(
       observation, so that the critic can see what followed a cut.
     cue: The observation, and who plays.
     unread: The most tokens that usually wait at the start of a turn.
-    limit: No token is sampled into this slot or a later one.
+    limit: No token is sampled into this slot or a later one. It may be `[R]`.
   """
   actions = policy.actions
   rows, head = len(cue.active), policy.head(params)
-  width = math.ceil(unread / math.ceil(unread / _WIDEST_READ))
+  width = math.ceil(unread / math.ceil(unread / WIDEST_READ))
   turn_keys = jax.vmap(jax.random.fold_in, (0, None))(cue.keys, cue.turn)
 
   def tokens(ids: jax.Array, source: Source) -> Tokens:
@@ -93,12 +97,12 @@ def take_turn(
   def write(
     record: Record, progress: Progress, new: Tokens, where: jax.Array
   ) -> tuple[Record, Progress]:
-    advanced = jax.vmap(actions.advance)(progress, new.ids[:, 0])
+    advanced = jax.vmap(actions.advance)(progress, new.ids[:, 0], cue.legal)
     progress = jax.tree.map(lambda a, b: jnp.where(where, a, b), advanced, progress)
     return record.append(new, where.astype(jnp.int32)), progress
 
   def allowed(progress: Progress) -> Allowed:
-    return jax.vmap(actions.allowed)(progress, cue.open_edges)
+    return jax.vmap(actions.allowed)(progress, cue.legal)
 
   def forced(state: tuple[Record, Progress]) -> jax.Array:
     record, progress = state
@@ -155,6 +159,8 @@ def take_turn(
   record = context.record
   reply = Reply(
     said=jax.vmap(actions.said)(progress, record.tokens.ids, action_start),
+    command_start=progress.command_start,
+    command_length=progress.command_length,
     exhausted=progress.exhausted,
     cut=cut,
     bootstrap=jnp.where(cut, policy.value(params, context.cache.hidden), 0.0),

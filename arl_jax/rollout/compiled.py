@@ -14,24 +14,11 @@ from arl_jax.models.interface import Params
 from arl_jax.policy.context import Context, blank_tokens, open_context
 from arl_jax.policy.policy import Policy
 from arl_jax.policy.turn import Cue, take_turn
-from arl_jax.rollout.config import RolloutConfig
+from arl_jax.rollout.blank import Shape, blank
+from arl_jax.rollout.config import RolloutConfig, Tasks
+from arl_jax.rollout.keys import BEGIN, CHANCE, SAMPLING, fold, of_batch
 from arl_jax.text.binding import Binding, Span
 from arl_jax.trajectory import Ending, Episodes, Prefixes, Rows, Trajectory, Turns
-
-# What an episode's key is folded with, for each of its uses.
-_BEGIN, _CHANCE, _SAMPLING = range(3)
-
-
-class Tasks(NamedTuple):
-  """What draws a task, for each group.
-
-  Attributes:
-    seed: `[groups, 2]` uint32.
-    difficulty: `[groups]` int32; in a mixture, with a last axis of its members.
-  """
-
-  seed: jax.Array
-  difficulty: jax.Array
 
 
 class _Play(NamedTuple):
@@ -55,16 +42,20 @@ class Rollout:
     binding: The environment's text, as the policy's tokens.
     row_size: The most tokens in a row.
     longest: The most tokens in a context.
+    members: The environments in it, if it is a mixture.
+    difficulty: The environment's, or that of each member.
   """
 
   def __init__(self, policy: Policy, env: TextEnv, config: RolloutConfig):
     """Sizes the buffers, and refuses episodes that cannot fit."""
     self.policy, self.env, self.config = policy, env, config
+    self.members, self.difficulty = env.members, env.default_params.difficulty
     actions = policy.actions
     self.binding = binding = Binding(env.script, actions.chat, actions.config.note)
     first = binding.opening_size + actions.longest
     later = binding.observation_size + actions.longest
     longest = first + (env.max_turns - 1) * later
+    config.context_within(policy.model.max_positions)
     _check_context(
       config.context,
       policy.model.max_positions,
@@ -97,35 +88,26 @@ class Rollout:
       version: Recorded with each sampled token.
       choose: Given a fresh task for each group, says which ones to play.
     """
-    groups = jnp.arange(self.config.groups)
-    task_keys, keys = jax.vmap(self._keys, (None, 0))(key, groups)
+    task_keys, keys = of_batch(key, self.config)
     level = jnp.asarray(env_params.difficulty, jnp.int32)
-    levels = jnp.broadcast_to(level, (len(groups), *level.shape))
+    levels = jnp.broadcast_to(level, (len(task_keys), *level.shape))
     tasks = choose(Tasks(jax.random.key_data(task_keys), levels))
     with self.policy.precision():
       params, version = self.policy.cast(params), jnp.asarray(version)
-      return self._play(params, tasks, keys.ravel(), env_params, version)
+      return self._play(params, tasks, keys, env_params, version)
 
   def blank(self) -> Trajectory:
     """A batch of the right shapes, in which nothing has been played."""
-    groups = self.config.groups
-    count = groups * self.config.group_size
-    ints, by_turn = jnp.zeros(count, jnp.int32), jnp.zeros((count, self.env.max_turns))
-    task, seed = jnp.zeros(count, jnp.uint32), jnp.zeros((count, 2), jnp.uint32)
-    tokens = blank_tokens((count, self.row_size), self.policy.actions.width)
-    blank = Trajectory(
-      Prefixes(jnp.zeros((groups, self.binding.prefix_size), jnp.int32), ints[:groups]),
-      Rows(tokens, ints, ints, jnp.zeros(count)),
-      Turns(
-        rewards=dict.fromkeys(self._amounts["rewards"], by_turn),
-        valid=by_turn.astype(bool),
-        exhausted=by_turn.astype(bool),
-        state=by_turn.astype(jnp.uint32),
-        costs=dict.fromkeys(self._amounts["costs"], by_turn),
-      ),
-      Episodes(ints, task, seed, seed, ints, ints, ints, ints),
+    return self._charged(
+      blank(
+        self.config,
+        Shape(self.binding.prefix_size, self.row_size),
+        turns=self.env.max_turns,
+        choices=self.policy.actions.width,
+        rewards=self._amounts["rewards"],
+        costs=self._amounts["costs"],
+      )
     )
-    return self._charged(blank)
 
   def _play(
     self,
@@ -147,7 +129,7 @@ class Rollout:
     prefixes = Prefixes(*jax.vmap(self.binding.prefix)(statements))
     states = jax.tree.map(lambda x: jnp.repeat(x, size, 0), states)
     openings, states = jax.vmap(env.begin_env, (0, 0, None))(
-      _fold(keys, _BEGIN), sharding.constrain(policy.mesh, states, "batch"), env_params
+      fold(keys, BEGIN), sharding.constrain(policy.mesh, states, "batch"), env_params
     )
     step = jax.vmap(env.step_env, (0, 0, 0, None))
     decoding = params | {"model": policy.model.for_decoding(params["model"])}
@@ -156,13 +138,13 @@ class Rollout:
       active = play.states.ending == Ending.RUNNING
       edges = self._open_edges(play.states, env_params)
       cue = Cue(
-        play.observation, active, _fold(keys, _SAMPLING), play.turn, version, edges
+        play.observation, active, fold(keys, SAMPLING), play.turn, version, edges
       )
       context, reply = take_turn(
         policy, decoding, play.context, cue, unread=self._unread, limit=self.row_size
       )
       ending = jnp.where(reply.cut, Ending.TOKEN_LIMIT, play.states.ending)
-      chance = _fold(_fold(keys, _CHANCE), play.turn)
+      chance = fold(fold(keys, CHANCE), play.turn)
       phrases, states, _, _, info = step(
         chance, play.states.replace(ending=ending), reply.said, env_params
       )
@@ -223,12 +205,6 @@ class Rollout:
     self._open_edges(jax.tree.map(lambda x: x[None], state), params)
     return self.env.step_env(key, state, jnp.zeros(1, jnp.int32), params)[-1]
 
-  def _keys(self, key: jax.Array, group: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """A group's task key, and its episodes' keys."""
-    task_key, key = jax.random.split(jax.random.fold_in(key, group))
-    members = jnp.arange(self.config.group_size)
-    return task_key, jax.vmap(jax.random.fold_in, (None, 0))(key, members)
-
   def _open_edges(self, states: EnvState, env_params: Any) -> jax.Array | None:
     automaton = self.policy.actions.automaton
 
@@ -250,26 +226,17 @@ class Rollout:
     length = jnp.minimum(record.length, self.row_size)
     inside = jnp.arange(self.row_size) < length[:, None]
 
-    def trim(written: jax.Array, blank: jax.Array) -> jax.Array:
-      mask = jnp.expand_dims(inside, range(2, blank.ndim))
-      return jnp.where(mask, written[:, : self.row_size], blank)
+    def trim(written: jax.Array, padding: jax.Array) -> jax.Array:
+      mask = jnp.expand_dims(inside, range(2, padding.ndim))
+      return jnp.where(mask, written[:, : self.row_size], padding)
 
-    blank = blank_tokens(inside.shape, self.policy.actions.width)
-    tokens = jax.tree.map(trim, record.tokens, blank)
+    padding = blank_tokens(inside.shape, self.policy.actions.width)
+    tokens = jax.tree.map(trim, record.tokens, padding)
     return Rows(tokens, length, jnp.arange(len(length)), play.bootstrap)
-
-
-def _fold(keys: jax.Array, number: Any) -> jax.Array:
-  return jax.vmap(jax.random.fold_in, (0, None))(keys, number)
 
 
 def _check_context(context: int, readable: int, one_turn: int, all_turns: int) -> None:
   shorten = "shorten the prompt, the turns or the --agent token budgets"
-  if context > readable:
-    raise UsageError(
-      f"rollout.context is {context}, but the model reads at most {readable} tokens. "
-      "Lower it."
-    )
   if one_turn > readable:
     raise UsageError(
       f"The prompt and the first turn need up to {one_turn} tokens, but the model "

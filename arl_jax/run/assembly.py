@@ -4,29 +4,33 @@ import dataclasses
 import functools
 import os
 import pathlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from arl_jax import envs, sharding
-from arl_jax.data import layouts
+from arl_jax.data.config import TasksConfig
 from arl_jax.envs import registry
 from arl_jax.envs.mixture import Mixture
 from arl_jax.envs.perturbed import Perturbed
 from arl_jax.envs.shaped import Shaped
 from arl_jax.errors import UsageError
+from arl_jax.hosted.base import HostedEnv
+from arl_jax.learn.compiled import CompiledLearner
 from arl_jax.learn.dataset import Dataset
 from arl_jax.learn.fitting import Fitter
+from arl_jax.learn.hosted import HostedLearner
 from arl_jax.learn.learner import Learner
 from arl_jax.learn.origin import Origin
 from arl_jax.models import attention, fused
 from arl_jax.policy.actions import ActionSpace
 from arl_jax.policy.policy import Policy
 from arl_jax.rollout.compiled import Rollout
+from arl_jax.rollout.hosted import HostedRollout, Setting
 from arl_jax.run import config as configs
-from arl_jax.run import examples, machine, opening
+from arl_jax.run import examples, hosting, machine, opening
 from arl_jax.run.config import Config
 from arl_jax.text.chat import Chat
 from arl_jax.text.vocabulary import Vocabulary
@@ -37,6 +41,8 @@ _PATHS = (
   "model.tokenizer",
   "data.path",
   "data.test_path",
+  "tasks.path",
+  "tasks.test_path",
   "algo.teacher",
   "algo.reward_model",
   "algo.process_reward_model",
@@ -46,7 +52,7 @@ _PATHS = (
 class Parts(NamedTuple):
   """The environment, the policy, and the models that aid its training, by role."""
 
-  env: envs.TextEnv
+  env: envs.TextEnv | Setting
   origin: Origin
   aides: dict[str, Origin]
 
@@ -62,7 +68,7 @@ def resolve(config: Config) -> Config:
   values = configs.flatten(machine.with_dtype(config))
   for name in _PATHS:
     path = os.path.expanduser(values[name])
-    is_there = os.path.exists if name.startswith("data.") else os.path.isdir
+    is_there = os.path.exists if name.endswith("path") else os.path.isdir
     if path not in (opening.TINY, opening.BUILTIN) and is_there(path):
       values[name] = os.path.abspath(path)
   values["env.options"] = _with_whole_paths(config.env.options)
@@ -73,8 +79,9 @@ def resolve(config: Config) -> Config:
 def build(config: Config) -> Any:
   """The pure parts of training: `init`, `step`, `rollout` and `update`.
 
-  An offline stage has `init`, `inputs` and `step`. This checks the config, but loads no
-  weights, compiles no step and writes nothing.
+  An offline stage has `init`, `inputs` and `step`. With a hosted environment only
+  `init` and `update` are pure, and `close` ends its processes. This checks the config,
+  but loads no weights, compiles no step and writes nothing.
   """
   return assemble(resolve(config), None)[0]
 
@@ -88,7 +95,8 @@ def assemble(
   if not algo.is_offline:
     made = parts(config, saved)
     play = rollout(made, config)
-    return Learner(
+    kind = HostedLearner if isinstance(play, HostedRollout) else CompiledLearner
+    return kind(
       play, made.origin, made.aides, algo, config.curriculum, config.optim, tokens, many
     ), made
 
@@ -99,11 +107,11 @@ def assemble(
   )  # For the expert.
   env = environment(dataclasses.replace(config, perturb=truthful))
   train, test = examples.gather(config, env)
-  made = parts(dataclasses.replace(config, agent=plain), saved, train)
+  made = parts(dataclasses.replace(config, agent=plain), saved, examples.texts(train))
   policy = made.origin.policy
   dataset = Dataset(
-    train,
-    test,
+    examples.for_dataset(config, policy, train),
+    examples.for_dataset(config, policy, test),
     functools.partial(_chat, config, policy.actions.chat.vocabulary, ()),
     config.data,
     loss=algo.loss,
@@ -113,15 +121,23 @@ def assemble(
   return Fitter(dataset, made.origin, algo, config.optim, tokens, many), made
 
 
-def environment(config: Config) -> envs.TextEnv:
-  """The environment, with its perturbations and its shaping."""
+def environment(config: Config) -> Any:
+  """A `TextEnv` with its perturbations and its shaping, or a hosted `Setting`."""
 
   def wrapped(env: envs.TextEnv) -> envs.TextEnv:
     if config.perturb != PerturbConfig():
       env = Perturbed(env, config.perturb)
     return env if config.reward == RewardConfig() else Shaped(env, config.reward)
 
+  hosting.choose_sandbox(config)
   env = envs.make(config.env.name, **config.env.options)
+  if isinstance(env, HostedEnv):
+    return hosting.setting(config, env)
+  if config.tasks != TasksConfig() or config.rollout.ahead:
+    raise UsageError(
+      f"{config.env.name} is compiled, and takes neither the tasks flags nor "
+      "rollout.ahead. Leave them out, or choose a hosted one, such as --env.name=tasks."
+    )
   tools = config.perturb.tool_errors, config.perturb.injections, config.reward.tool_cost
   if any(tools) and not env.tools:
     raise UsageError(
@@ -132,24 +148,27 @@ def environment(config: Config) -> envs.TextEnv:
 
 
 def parts(
-  config: Config, saved: pathlib.Path | None, known: Sequence[layouts.Example] = ()
+  config: Config, saved: pathlib.Path | None, known: Iterable[str] = ()
 ) -> Parts:
   """The models and the environment. A built-in tokenizer has the `known` words too."""
   mesh = sharding.make_mesh(**dataclasses.asdict(config.mesh))
   env, agent = environment(config), config.agent
 
   def texts() -> Iterator[str]:
-    yield from [*env.script.texts(), agent.system, agent.note]
+    yield from hosting.texts(env) if isinstance(env, Setting) else env.script.texts()
+    yield from [agent.system, agent.note]
     yield from (text for example in agent.examples for text in example.values())
-    for conversation in (x for example in known for x in example.conversations):
-      yield from layouts.texts(conversation)
+    yield from known
 
   # Read when first needed, so that a wrong model is reported before its tokenizer.
   read = functools.cache(lambda: opening.vocabulary(config.model, saved, texts))
   model, loader, has_critic = opening.policy_model(config.model, saved, read, mesh)
   words = read()
   chat = _chat(config, words, model.stop_ids, "")
-  actions = ActionSpace(agent, chat, env.script.grammar)
+  if isinstance(env, Setting):
+    actions = hosting.actions(config, chat, env)
+  else:
+    actions = ActionSpace(agent, chat, env.script.grammar)
   dtype = jnp.dtype(config.model.dtype)
   policy = Policy(model, actions, mesh, dtype, _kernel(config, mesh))
   aides = {}
@@ -161,9 +180,10 @@ def parts(
   return Parts(env, Origin(policy, loader, critic=critic), aides)
 
 
-def rollout(made: Parts, config: Config) -> Rollout:
+def rollout(made: Parts, config: Config) -> Rollout | HostedRollout:
   """The policy bound to its environment."""
-  play = Rollout(made.origin.policy, made.env, config.rollout)
+  kind: Any = HostedRollout if isinstance(made.env, Setting) else Rollout
+  play = kind(made.origin.policy, made.env, config.rollout)
   for role, aide in made.aides.items():
     if (most := aide.policy.model.max_positions) < play.longest:
       raise UsageError(

@@ -85,12 +85,17 @@ def _envs(given: Given) -> None:
   """Lists the environments and their options."""
   from arl_jax.envs import registry
 
-  for name in registry.names():
-    versioned, factory = registry.resolve(name)
-    summary = (inspect.getdoc(factory) or "").partition("\n")[0]
-    parameters = inspect.signature(factory).parameters.values()
-    options = ", ".join(f"{p.name}={p.default!r}" for p in parameters)
-    print(f"{versioned:<16}{summary}\n{'':<16}Options: {options}")
+  for heading, hosted in (("Compiled:", False), ("\nHosted, in Python:", True)):
+    print(heading)
+    for name in registry.names(hosted=hosted):
+      versioned, factory = registry.resolve(name)
+      summary = (inspect.getdoc(factory) or "").partition("\n")[0]
+      parameters = inspect.signature(factory).parameters.values()
+      options = ", ".join(
+        p.name if p.default is p.empty else f"{p.name}={p.default!r}"
+        for p in parameters
+      )
+      print(f"{versioned:<19}{summary}\n{'':<19}Options: {options}")
 
 
 def _join_run(given: Given) -> str:

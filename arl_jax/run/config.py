@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from arl_jax.data.config import DataConfig
+from arl_jax.data.config import DataConfig, TasksConfig
 from arl_jax.errors import UsageError
 from arl_jax.learn.algorithm import Algorithm
 from arl_jax.learn.curriculum import Curriculum
@@ -65,6 +65,9 @@ class EnvConfig(Settings):
   )
   options: dict[str, Any] = setting(
     {}, "The environment's arguments: {size: 5}. One alone is --env.options.size=5."
+  )
+  unsandboxed: bool = setting(
+    False, "Without bubblewrap, run the model's code with all your rights. Not stored."
   )
 
 
@@ -151,7 +154,9 @@ class EvalConfig(Settings):
 
   prefix = "eval."
 
-  episodes: int = setting(512, "Each plays a task drawn afresh.", least=1)
+  episodes: int = setting(
+    512, "Each plays its own task, so a hosted one may have fewer.", least=1
+  )
   seed: int = setting(0, "Of the tasks and the sampling.", least=0, most=_MAX_SEED)
   checkpoint: str = setting("latest", "'latest', 'best' or a step; for export too.")
   member: int = setting(0, "Which of many seeds `export` takes, from 0.", least=0)
@@ -171,6 +176,7 @@ class Config(Settings):
   )
   model: ModelConfig = dataclasses.field(default_factory=ModelConfig)
   env: EnvConfig = dataclasses.field(default_factory=EnvConfig)
+  tasks: TasksConfig = dataclasses.field(default_factory=TasksConfig)
   reward: RewardConfig = dataclasses.field(default_factory=RewardConfig)
   perturb: PerturbConfig = dataclasses.field(default_factory=PerturbConfig)
   curriculum: Curriculum = dataclasses.field(default_factory=Curriculum)
@@ -215,8 +221,8 @@ class Config(Settings):
       raise UsageError("data.expert_episodes is for --algo.name=sft.")
     if data.path and not algo.is_offline:
       raise UsageError(
-        f"{algo.name} plays an environment, and reads no data.path. Leave that out, or "
-        "choose an offline stage, such as --algo.name=sft."
+        f"{algo.name} plays an environment, and reads no data.path. Give a hosted "
+        "one's tasks in --tasks.path, or choose an offline stage, such as --algo.name=sft."
       )
 
 

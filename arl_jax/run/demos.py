@@ -6,7 +6,6 @@ from arl_jax.data.config import DataConfig
 from arl_jax.learn.algorithm import Algorithm
 from arl_jax.learn.curriculum import Curriculum
 from arl_jax.learn.optimizer import Optimizer
-from arl_jax.rollout.config import RolloutConfig
 from arl_jax.run.config import Config, DemosConfig, EvalConfig
 from arl_jax.wrapping import RewardConfig
 
@@ -25,7 +24,7 @@ def stage(config: Config) -> Config:
     demos=DemosConfig(),
     curriculum=Curriculum(),
     reward=RewardConfig(),
-    rollout=RolloutConfig(),
+    rollout=dataclasses.replace(config.rollout, groups=8, group_size=8, ahead=0),
     algo=Algorithm(name="sft"),
     data=DataConfig(
       expert_episodes=demos.episodes, batch=demos.batch, test_share=0, max_tokens=2**31

@@ -51,7 +51,8 @@ def as_records(trajectory: Trajectory, step: int, chat: Chat) -> list[dict[str, 
         "return": sum(sum(turn["rewards"].values()) for turn in played),
         "turns": played,
         "contexts": [
-          context(row) for row in np.flatnonzero(rows.episode == i).tolist()
+          context(row)
+          for row in np.flatnonzero((rows.episode == i) & (rows.length > 0)).tolist()
         ],
       }
     )

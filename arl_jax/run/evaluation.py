@@ -13,21 +13,17 @@ import tqdm
 
 from arl_jax import sharding
 from arl_jax.errors import UsageError
-from arl_jax.learn import judging
 from arl_jax.learn.fitting import Fitter
-from arl_jax.learn.scoring import Scorer
-from arl_jax.models.interface import Params
-from arl_jax.rollout.compiled import Rollout
+from arl_jax.rollout.hosted import Setting
 from arl_jax.run import assembly, intervals, machine, trained
 from arl_jax.run.sources import FORMAT_VERSION
 from arl_jax.run.trained import Trained
-from arl_jax.trajectory import Ending
+from arl_jax.run.trials import Trials
+from arl_jax.trajectory import Ending, Trajectory
 
 RESULT = "eval.json"
 
 Result = dict[str, Any]
-
-_EVALUATION = 0x6576616C  # Folded into the seed, so that no key is one of training's.
 
 
 def evaluate(
@@ -41,7 +37,7 @@ def evaluate(
   Args:
     workdir: A run's folder.
     overrides: Changes to its `eval`, `env`, `reward`, `perturb`, `agent`, `rollout`,
-      `data` or `mesh`.
+      `tasks`, `data` or `mesh`.
 
   Returns:
     What was written: `success`, `success_ci`, `episodes` and more, or `loss` and
@@ -77,6 +73,10 @@ def describe(result: Result) -> str:
     f"Step {result['step']} on {result['env']['name']} ({result['tasks']}): success "
     f"{result['success']:.3f}, 95% interval {low:.3f} to {high:.3f}, return "
     f"{result['return']:.3f}, {result['episodes']} episodes{seeds}."
+  ) + (
+    f" {leaked} test tasks also occur in training."
+    if (leaked := result.get("leaked_tasks"))
+    else ""
   )
 
 
@@ -101,67 +101,50 @@ def _score(run: Trained) -> tuple[list[Result], Result]:
 
 def _play(run: Trained) -> tuple[list[Result], Result]:
   """Each seed's figures on the same test tasks, and what they were measured on."""
-  config, made = run.config, assembly.parts(run.config, run.saved)
-  play, mesh = _one_episode_a_task(run, made), made.origin.policy.mesh
-  env_params = play.env.default_params.replace(test=True)
-  scorers, aides = {}, {}
-  for role in sorted(made.aides.keys() - {"teacher"}):
-    policy = made.aides[role].policy
-    scorers[role] = Scorer(policy, assembly.microbatch_tokens(config))
-    aides[role] = policy.cast(run.weights(policy.model, mesh, role)[0])
-
-  def play_batch(weights: Params, aides: Params, key: jax.Array) -> dict[str, Any]:
-    played = play(weights, key, env_params, run.step)
-    played = judging.rewarded(played, scorers, aides, config.algo.env_coef)
-    return {
-      "ending": played.episodes.ending,
-      "held_out": play.env.is_test_task(played.episodes.task),
-      "return": played.returns,
-      "turns": played.episodes.turns,
-      "sampled_tokens": played.rows.tokens.sampled.sum(-1),
-      **{f"reward/{name}": x.sum(-1) for name, x in played.turns.rewards.items()},
-      **{f"cost/{name}": x.sum(-1) for name, x in played.turns.costs.items()},
-      "member": played.episodes.member,
-    }
-
-  compiled = jax.jit(play_batch, out_shardings=sharding.named(mesh))
-  key = jax.random.fold_in(jax.random.key(config.eval.seed), _EVALUATION)
-  count, results = config.eval.episodes, []
-  for weights in run.weights(play.policy.model, mesh):
-    numbers = tqdm.trange(
-      math.ceil(count / play.config.groups), unit="batch", leave=False, disable=None
+  config, trials, results = run.config, Trials(run), []
+  env, count = trials.parts.env, trials.count
+  for weights in trials.weights:
+    batches = tqdm.tqdm(
+      map(_by_episode, trials.batches(weights)),
+      total=math.ceil(count / trials.batch),
+      unit="batch",
+      leave=False,
+      disable=None,
     )
-    keys = (jax.random.fold_in(key, i) for i in numbers)
-    batches = [jax.device_get(compiled(weights, aides, x)) for x in keys]
     played = jax.tree.map(lambda *parts: np.concatenate(parts)[:count], *batches)
-    if not played.pop("held_out").all() and play.env.test_share:
-      raise UsageError(
-        f"{config.env.name} has too few tasks for any to be held out. Use options that "
-        "give it more, or a larger test_share."
-      )
-    results.append(_figures(played, play.env.members))
-  return results, {
+    won = played["ending"] == Ending.SUCCESS
+    results.append(_figures(played, () if isinstance(env, Setting) else env.members))
+  about = {
     "episodes": count,
     "env": {"name": config.env.name, "options": config.env.options},
     "perturb": dataclasses.asdict(config.perturb),
-    "tasks": "held out" if play.env.test_share else "fresh seeds",
+    "tasks": "held out"
+    if isinstance(env, Setting) or env.test_share
+    else "fresh seeds",
     "commands": config.agent.commands,
     "temperature": config.agent.temperature,
     "seed": config.eval.seed,
   }
+  if isinstance(env, Setting):
+    about["leaked_tasks"] = len(env.tasks.leaked())
+    about["won"] = "".join(map(str, won.astype(int)))
+  return results, about
 
 
-def _one_episode_a_task(run: Trained, made: assembly.Parts) -> Rollout:
-  """A rollout in which no device holds more tokens than it did in training."""
-  config, play = run.config, assembly.rollout(made, run.config)
-  mesh, batch = play.policy.mesh, config.rollout
-  devices = abs(math.prod(dataclasses.astuple(run.folder.config({}).mesh)))
-  tokens = play.binding.prefix_size + batch.group_size * play.row_size
-  room = batch.groups * tokens * min(1, mesh.size / devices)
-  shards = sharding.shards(mesh, "batch")
-  each = math.ceil(min(room / play.longest, config.eval.episodes) / shards)
-  batch = dataclasses.replace(batch, groups=shards * each, group_size=1)
-  return Rollout(play.policy, play.env, batch)
+def _by_episode(played: Trajectory) -> dict[str, np.ndarray]:
+  episodes, turns = played.episodes, played.turns
+  rewards = {f"reward/{name}": x.sum(-1) for name, x in turns.rewards.items()}
+  return {
+    "ending": episodes.ending,
+    "return": np.sum(list(rewards.values()), 0),
+    "turns": episodes.turns,
+    "sampled_tokens": played.rows.tokens.sampled.reshape(len(episodes.turns), -1).sum(
+      1
+    ),
+    **rewards,
+    **{f"cost/{name}": x.sum(-1) for name, x in turns.costs.items()},
+    "member": episodes.member,
+  }
 
 
 def _figures(played: dict[str, np.ndarray], members: Sequence[str]) -> Result:

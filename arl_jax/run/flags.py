@@ -35,7 +35,7 @@ def parse(argv: Sequence[str]) -> tuple[list[str], dict[str, str]]:
     arguments = ours.read_flags_from_files(argv[1:])
     switches = [*SWITCHES, *(name for name in FIELDS if FIELDS[name].type is bool)]
     named = [argument.lstrip("-").partition("=")[0] for argument in arguments]
-    options = [name for name in named if name.startswith(sources.OPTIONS + ".")]
+    options = [name for name in named if name.startswith(sources.ENTRIES)]
     for name in switches:
       flags.DEFINE_boolean(name, None, "-", flag_values=ours)
     for name in dict.fromkeys([*TEXTS, *FIELDS, *options]):
@@ -61,7 +61,7 @@ def _attach(arguments: Sequence[str], switches: Sequence[str]) -> list[str]:
     elif joined and joined[-1].startswith("--") and argument.startswith("--"):
       bare = joined[-1][2:]
       if "=" not in bare and (
-        bare in FIELDS | TEXTS or bare.startswith(sources.OPTIONS)
+        bare in FIELDS | TEXTS or bare.startswith(sources.ENTRIES)
       ):
         raise UsageError(f"--{bare} needs a value, as in --{bare}=VALUE.")
     joined.append(argument)

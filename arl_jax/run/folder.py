@@ -23,8 +23,8 @@ CONFIG, MODEL, CHECKPOINTS = "config.yaml", "model", "checkpoints"
 
 _PACKAGES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "transformers")
 # These say where a run is, not what it is, and are not stored.
-_OF_PROCESS = ("workdir", "hosts.")
-# These change nothing but rounding.
+_OF_PROCESS = ("workdir", "hosts.", "env.unsandboxed")
+# These change nothing but rounding, and how long an environment is waited for.
 UPKEEP = (
   *_OF_PROCESS,
   "mesh.",
@@ -32,6 +32,11 @@ UPKEEP = (
   "eval.",
   "model.remat",
   "model.fused_attention",
+  "rollout.choices",
+  "rollout.workers",
+  "rollout.cohorts",
+  "rollout.step_timeout",
+  "rollout.reset_timeout",
 )
 
 

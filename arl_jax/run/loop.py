@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterable
 
 import jax
+import numpy as np
 
 from arl_jax.errors import UsageError
 from arl_jax.learn.descent import Descent
@@ -64,7 +65,8 @@ def train(config: Config) -> State:
     checkpoints = stack.enter_context(
       Checkpoints(folder.path / folders.CHECKPOINTS, keep=config.train.keep_checkpoints)
     )
-    tell(_introduction(config, learner))
+    stack.callback(learner.close)
+    tell("\n".join([_introduction(config, learner), *learner.notes()]))
     if checkpoints.latest is not None:
       state = checkpoints.restore(checkpoints.find("latest"), program.abstract)
       learner.check_resumed(state)
@@ -113,7 +115,7 @@ def _run(
   """Steps and saves, until the last step or a signal to any of the processes."""
   recent = collections.deque(earlier, _RANKING_STEPS)
   step, every = steps_done(state), config.train.checkpoint_every
-  step_fn = None
+  compiled = {}  # By the inputs' shapes, of which a hosted batch has a few.
 
   def save() -> None:
     if reporter:
@@ -125,12 +127,17 @@ def _run(
       received.append(number)
       break
     started = time.perf_counter()
-    inputs = program.inputs(step)
-    if step_fn is None:
-      step_fn = program.step.lower(state, *inputs).compile()
+    try:
+      inputs, of_host = program.feed(state)
+    except UsageError:
+      if step and checkpoints.latest != step:
+        save()
+      raise
+    if (shapes := tuple(x.shape for x in jax.tree.leaves(inputs))) not in compiled:
+      compiled[shapes] = program.step.lower(state, *inputs).compile()
       machine.release_memory()
-    state, measured, sample = jax.block_until_ready(step_fn(state, *inputs))
-    line = metrics.as_line(jax.device_get(measured))
+    state, measured, sample = jax.block_until_ready(compiled[shapes](state, *inputs))
+    line = metrics.as_line(jax.tree.map(np.asarray, measured | of_host))
     line["step_seconds"] = time.perf_counter() - started
     step = line["step"]
     recent.append(line)

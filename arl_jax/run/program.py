@@ -51,10 +51,19 @@ class Program:
       out_shardings=sharding.of_arrays(self.abstract),
     )(states)
 
+  def feed(self, state: State) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The next step's inputs, and any metrics that the host has for it."""
+    if fed := self._learner.feed(state):
+      return self._everywhere(fed[0]), fed[1]
+    return self.inputs(steps_done(state)), {}
+
   def inputs(self, step: int) -> tuple[Any, ...]:
     """What the host gives the step that follows `step` others."""
     each = [self._learner.inputs(step, seed) for seed in self._seeds]
     inputs = jax.tree.map(lambda *x: np.stack(x), *each) if self._many else each[0]
+    return self._everywhere(inputs)
+
+  def _everywhere(self, inputs: Any) -> Any:
     everywhere = sharding.named(self._learner.policy.mesh)
     return jax.make_array_from_process_local_data(everywhere, inputs)
 

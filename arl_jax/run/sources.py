@@ -10,6 +10,7 @@ from typing import Any
 
 import yaml
 
+from arl_jax import imports
 from arl_jax.errors import UsageError, unknown
 from arl_jax.learn.methods import METHODS
 from arl_jax.run import yaml_text
@@ -18,7 +19,9 @@ from arl_jax.run.config import FIELDS, SECTIONS, Config, unflatten
 FORMAT_VERSION = 1
 """Of run folders: their config, metrics, checkpoints and episodes."""
 
-OPTIONS = "env.options"
+OPTIONS, COLUMNS = "env.options", "tasks.columns"
+ENTRIES = (f"{OPTIONS}.", f"{COLUMNS}.")
+"""What the name of one entry of those two begins with."""
 
 _PACKAGE = pathlib.Path(__file__).parent.parent
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True}
@@ -69,8 +72,8 @@ def override(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> Config:
   before = values.get("env.name", FIELDS["env.name"].default)
   if _family(given.get("env.name", before)) != _family(before):
     values.pop(OPTIONS, None)
-  options = values.get(OPTIONS, {}) | given.get(OPTIONS, {})
-  return unflatten(values | given | {OPTIONS: options})
+  joined = {x: values.get(x, {}) | given.get(x, {}) for x in (OPTIONS, COLUMNS)}
+  return unflatten(values | given | joined)
 
 
 def read(source: bytes, where: str) -> dict[str, Any]:
@@ -118,7 +121,7 @@ def _settings(
 ) -> Iterator[tuple[str, yaml.Node]]:
   for key, node in entries.items():
     name = prefix + key
-    name = name if name.startswith(OPTIONS + ".") else name.lower()
+    name = name if name.startswith(ENTRIES) else name.lower()
     if name not in SECTIONS:
       yield name, node
     elif node.value:
@@ -128,17 +131,28 @@ def _settings(
 def _convert(raw: Mapping[str, Any]) -> dict[str, Any]:
   """Gives flags' text, YAML nodes or Python values their fields' types."""
   values: dict[str, Any] = {}
-  single_options = {}
+  entries: dict[str, dict[str, Any]] = {}
   for name, value in raw.items():
-    if name.startswith(OPTIONS + "."):
-      single_options[name.removeprefix(OPTIONS + ".")] = _structure(name, value, True)
+    if name.startswith(ENTRIES):
+      field = OPTIONS if name.startswith(OPTIONS) else COLUMNS
+      value = _structure(name, value, typed=field == OPTIONS)
+      entries.setdefault(field, {})[name.removeprefix(field + ".")] = value
     elif name in FIELDS:
       values[name] = _typed(name, value)
     else:
       raise unknown_setting("key", name)
-  if single_options:
-    values[OPTIONS] = values.get(OPTIONS, {}) | single_options
-  return values
+  for field, single in entries.items():
+    values[field] = values.get(field, {}) | single
+  return {x: _by_name(values[x]) if x == OPTIONS else values[x] for x in values}
+
+
+def _by_name(value: Any) -> Any:
+  """With `module:name` in the place of each function, so that a run can store it."""
+  if isinstance(value, dict):
+    return {key: _by_name(item) for key, item in value.items()}
+  if isinstance(value, list | tuple):
+    return type(value)(map(_by_name, value))
+  return imports.name_of(value) if callable(value) else value
 
 
 def unknown_setting(kind: str, name: str, *others: str) -> UsageError:
@@ -163,7 +177,7 @@ def _typed(name: str, value: Any) -> Any:
   field = FIELDS[name]
   kind: Any = typing.get_origin(field.type) or field.type
   if kind in (dict, tuple) or isinstance(value, yaml.Node):
-    value = _structure(name, value, typed=kind is dict)
+    value = _structure(name, value, typed=name == OPTIONS)
   if isinstance(value, os.PathLike):
     value = os.fspath(value)
   if kind in (dict, tuple):

@@ -24,6 +24,7 @@ from arl_jax.run.folder import RunFolder
 _CONDITIONS = (
   *folders.UPKEEP,
   "env.",
+  "tasks.",
   "reward.",
   "perturb.",
   "agent.",

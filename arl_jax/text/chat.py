@@ -3,6 +3,7 @@
 import datetime
 import re
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import jinja2
 
@@ -115,18 +116,31 @@ class Chat:
       lead = self.message_lead
     return ids, places
 
-  def render(self, contents: Sequence[str]) -> str:
-    """The template's own text for messages that alternate, from user to user."""
+  def head_with(self, tools: Sequence[Any]) -> str:
+    """`head`, with what the template says about tools of these schemas, if anything."""
+    return _around(self.render([_FIRST], tools), _FIRST)[0]
+
+  def around_tool_reply(self, tools: Sequence[Any]) -> tuple[str, str]:
+    """`joint` and `close`, for a message that comes from a tool."""
+    text = self.render([_FIRST, _REPLY, _SECOND], tools, last="tool")
+    return _around(_around(text, _REPLY)[1], _SECOND)
+
+  def render(
+    self, contents: Sequence[str], tools: Sequence[Any] = (), last: str = "user"
+  ) -> str:
+    """The template's own text for messages that alternate, from user to `last`."""
     messages = [
       {"role": "assistant" if i % 2 else "user", "content": content}
       for i, content in enumerate(contents)
     ]
+    messages[-1]["role"] = last
     tokenizer = self.vocabulary.tokenizer
     # The call is replaced in the source, as transformers passes no functions to it.
     source = _NOW.sub(lambda x: _TODAY.strftime(x[1]), tokenizer.get_chat_template())
     try:
       return tokenizer.apply_chat_template(
         self._preamble + messages,
+        tools=list(tools) or None,
         chat_template=source,
         tokenize=False,
         add_generation_prompt=True,

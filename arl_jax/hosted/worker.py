@@ -1,0 +1,167 @@
+"""The program of a worker process, which plays one episode after another."""
+
+import contextlib
+import math
+import os
+import pickle
+import signal
+import sys
+import threading
+import time
+import traceback
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from multiprocessing.connection import Connection
+from typing import Any, NamedTuple
+
+from arl_jax import consult
+from arl_jax.errors import InfrastructureError, UsageError
+from arl_jax.hosted import scripted
+from arl_jax.hosted.base import HostedEnv, Step, Task
+
+MAX_CHARACTERS = 1_000_000
+"""Of a message. A longer one loses its middle."""
+
+
+class Reset(NamedTuple):
+  """Asks for a new episode."""
+
+  task: Task
+  seed: int
+
+
+class Seen(NamedTuple):
+  """The answer to a `Reset` or to an action: a `Step`, with its defaults filled in."""
+
+  text: str
+  legal: tuple[str, ...] = ()
+  tools: Sequence[Mapping[str, Any]] = ()
+  reward: float = 0.0
+  terminated: bool = False
+  truncated: bool = False
+  success: bool = False
+  valid: bool = True
+  unsafe: bool = False
+  tool_calls: float = 0.0
+  from_tool: bool = False
+  state: int = 0
+
+
+class Fault(NamedTuple):
+  """The answer when there is none. `kind` is one of `FAULTS`."""
+
+  kind: str
+  detail: str
+
+
+FAULTS = TIMEOUT, EXCEPTION, CRASH, INFRASTRUCTURE = (
+  "timeout",
+  "exception",
+  "crash",
+  "infrastructure",
+)
+
+
+class Question(NamedTuple):
+  """A request for a local model, which only the training process holds."""
+
+  request: Any
+
+
+def answer(env: HostedEnv, request: Reset | str, constrained: bool) -> Seen:
+  """Resets or steps an environment, and checks what it returns."""
+  name = type(env).__name__
+  if isinstance(request, Reset):
+    step, tools = Step(env.reset(*request)), list(env.tools())
+  else:
+    result, tools = env.step(request), []
+    if not isinstance(result, Sequence) or len(result) != len(Step._fields):
+      raise UsageError(f"{name}.step must return ({', '.join(Step._fields)}).")
+    step = Step(*result)
+  if not isinstance(step.text, str) or not isinstance(step.info, Mapping):
+    raise UsageError(
+      f"{name} must give text as its observation and a dict as its info, not "
+      f"{type(step.text).__name__} and {type(step.info).__name__}."
+    )
+  if not math.isfinite(step.reward):
+    raise ValueError(f"{name} gave the reward {step.reward}.")
+  text, info = _plain(step.text), step.info
+  ended = step.terminated or step.truncated or info.get("unsafe")
+  legal = env.legal() if constrained and not ended else None
+  if isinstance(legal, str):
+    raise UsageError(f"{name}.legal must return a list of commands, not one text.")
+  return Seen(
+    text,
+    legal=tuple(map(_plain, legal or ())),
+    tools=tools,
+    reward=float(step.reward),
+    terminated=bool(step.terminated),
+    truncated=bool(step.truncated),
+    success=scripted.succeeded(step),
+    valid=bool(info.get("valid", True)),
+    unsafe=bool(info.get("unsafe")),
+    tool_calls=float(info.get("tool_calls", 0)),
+    from_tool=bool(info.get("from_tool")),
+    state=zlib.crc32(_plain(str(info.get("state", text))).encode()),
+  )
+
+
+def main(descriptor: int, parent: int) -> None:
+  """Answers over a socket, until that is closed."""
+  threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
+  line = Connection(descriptor)
+  os.set_inheritable(descriptor, False)
+
+  def ask_parent(request: Any) -> Any:
+    line.send(Question(request))
+    if isinstance(reply := line.recv(), Exception):
+      raise reply
+    return reply
+
+  consult.route(ask_parent)
+  with contextlib.suppress(EOFError, ConnectionError):
+    sys.path[:], recipe, constrained = line.recv()
+    _serve(line, lambda: pickle.loads(recipe)(), constrained)
+
+
+def _serve(line: Connection, make: Callable[[], HostedEnv], constrained: bool) -> None:
+  env = None
+  try:
+    while True:
+      request = line.recv()
+      reply: Seen | Fault | UsageError
+      try:
+        env = env or make()
+        reply = answer(env, request, constrained)
+      except UsageError as error:
+        reply = UsageError(str(error))
+      except Exception as error:
+        outside = isinstance(error, InfrastructureError | ConnectionError)
+        detail = "".join(traceback.format_exception(error, limit=-4))[-4000:]
+        reply = Fault(INFRASTRUCTURE if outside else EXCEPTION, detail.rstrip())
+      line.send(reply)
+      if isinstance(reply, Fault):  # The next episode gets an instance that is whole.
+        env = _close(env)
+  finally:
+    _close(env)
+
+
+def _close(env: HostedEnv | None) -> Any:
+  if env is not None:
+    with contextlib.suppress(Exception):
+      env.close()
+
+
+def _plain(text: str) -> str:
+  """Within the limit, and without halves of surrogate pairs, which no tokenizer takes."""
+  if len(text) > MAX_CHARACTERS:
+    text = text[: MAX_CHARACTERS // 2] + text[-MAX_CHARACTERS // 2 :]
+  return text.encode(errors="replace").decode()
+
+
+def _end_with(parent: int) -> None:
+  """Kills this process and its children if the trainer dies while a step hangs."""
+  while os.getppid() == parent:
+    time.sleep(1)
+  time.sleep(5)  # An idle worker closes its environment meanwhile.
+  os.killpg(0, signal.SIGKILL)

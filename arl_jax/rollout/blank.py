@@ -1,0 +1,54 @@
+"""A batch in which nothing has been played."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+
+from arl_jax.policy.context import blank_tokens
+from arl_jax.rollout.config import RolloutConfig
+from arl_jax.trajectory import Episodes, Prefixes, Rows, Trajectory, Turns
+
+
+class Shape(NamedTuple):
+  """The slots in a prefix and in a row, and the rows of an episode."""
+
+  prefix: int
+  row: int
+  contexts: int = 1
+
+  @classmethod
+  def of(cls, trajectory: Trajectory) -> "Shape":
+    """That of a batch."""
+    rows, size = trajectory.rows.tokens.ids.shape
+    episodes = len(trajectory.episodes.turns)
+    return cls(trajectory.prefixes.ids.shape[1], size, rows // episodes)
+
+
+def blank(
+  config: RolloutConfig,
+  shape: Shape,
+  *,
+  turns: int,
+  choices: int,
+  rewards: Iterable[str],
+  costs: Iterable[str],
+) -> Trajectory:
+  """Zeros, for so many turns and listed choices, and for these named amounts."""
+  groups, count = config.groups, config.groups * config.group_size
+  ints, by_turn = jnp.zeros(count, jnp.int32), jnp.zeros((count, turns))
+  task, seed = jnp.zeros(count, jnp.uint32), jnp.zeros((count, 2), jnp.uint32)
+  by_row = jnp.zeros(count * shape.contexts, jnp.int32)
+  tokens = blank_tokens((len(by_row), shape.row), choices)
+  return Trajectory(
+    Prefixes(jnp.zeros((groups, shape.prefix), jnp.int32), ints[:groups]),
+    Rows(tokens, by_row, by_row, jnp.zeros(len(by_row))),
+    Turns(
+      rewards=dict.fromkeys(rewards, by_turn),
+      valid=by_turn.astype(bool),
+      exhausted=by_turn.astype(bool),
+      state=by_turn.astype(jnp.uint32),
+      costs=dict.fromkeys(costs, by_turn),
+    ),
+    Episodes(ints, task, seed, seed, ints, ints, ints, ints),
+  )

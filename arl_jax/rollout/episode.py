@@ -1,0 +1,163 @@
+"""One hosted episode, as the host keeps track of it from turn to turn."""
+
+from typing import NamedTuple
+
+import jax
+
+from arl_jax.hosted import worker
+from arl_jax.hosted.worker import Fault, Seen
+from arl_jax.policy.actions import ActionSpace
+from arl_jax.rollout.config import RolloutConfig
+from arl_jax.rollout.sampler import Written
+from arl_jax.rollout.window import Window
+from arl_jax.text.framing import Framing
+from arl_jax.trajectory import Ending, Tokens
+
+TOO_LONG = "too_long"
+FAULTS = (*worker.FAULTS, TOO_LONG)
+
+_ENDINGS = {
+  worker.TIMEOUT: Ending.TIMEOUT,
+  worker.EXCEPTION: Ending.FAILURE,
+  worker.CRASH: Ending.FAILURE,
+  worker.INFRASTRUCTURE: Ending.ENVIRONMENT_ERROR,
+  TOO_LONG: Ending.TOKEN_LIMIT,
+}
+
+
+class Rules(NamedTuple):
+  """What all episodes of a rollout share. `size` is the most tokens in a context."""
+
+  actions: ActionSpace
+  framing: Framing
+  config: RolloutConfig
+  size: int
+  max_turns: int
+
+
+class Turn(NamedTuple):
+  """The state that an action was taken in, if it ran out of tokens, and its result."""
+
+  state: int
+  exhausted: bool
+  result: Seen
+
+
+class Episode:
+  """Turns the environment's answers into tokens, and the sampler's tokens into text.
+
+  Attributes:
+    ending: `RUNNING` while there is a turn to play.
+    fault: What ended it, if that was no rule of the environment.
+    first: The tokens of the first message, with all that comes before it.
+    unread: The tokens that the next turn begins with.
+    fresh: Whether they begin a fresh context.
+    legal: The next turn's commands by their tokens; empty if any text will do.
+    length: The tokens in the present row.
+    rows: The finished rows.
+    turns: The turns played.
+    bootstrap: The critic's estimate, if the token limit cut it short.
+  """
+
+  def __init__(self, rules: Rules, answer: Seen | Fault | None):
+    """Begins with the answer to a reset. With none it only fills a place."""
+    self._rules, self.ending = rules, Ending.FAILURE
+    self.fault: Fault | None = None
+    self.first: list[int] = []
+    self.unread: list[int] = []
+    self.legal: dict[tuple[int, ...], str] = {}
+    self.rows: list[Tokens] = []
+    self.turns: list[Turn] = []
+    self.fresh, self.length, self.bootstrap, self._shared = False, 0, 0.0, 0
+    if isinstance(answer, Fault):
+      self._fail(answer)
+    elif answer is not None:
+      self._begin(answer)
+
+  @property
+  def running(self) -> bool:
+    """Whether there is a turn to play."""
+    return self.ending == Ending.RUNNING
+
+  @property
+  def limit(self) -> int:
+    """The most tokens in a row."""
+    return self._rules.size - self._shared
+
+  @property
+  def needs(self) -> int:
+    """The most tokens that the row can have after the next turn."""
+    return self.length + len(self.unread) + self._longest_action
+
+  def share(self, count: int) -> None:
+    """Leaves so many of its first tokens to the group's prefix."""
+    self._shared, self.unread = count, self.first[count:]
+
+  def spoke(self, written: Written) -> str | None:
+    """Takes its row's part of a turn. Returns the command, unless that was cut short."""
+    start, self.length = self.length + len(self.unread), int(written.length)
+    self.fresh, self.unread = False, []
+    if written.cut:
+      self.ending, self.bootstrap = Ending.TOKEN_LIMIT, float(written.bootstrap)
+      return None
+    self._reply = written.ids[start : self.length].tolist()
+    self._exhausted = bool(written.exhausted)
+    command = self._reply[written.command_start :]
+    if self.legal:
+      return self.legal[tuple(command)]
+    actions = self._rules.actions
+    text = actions.chat.vocabulary.decode(command[: written.command_length])
+    if marker := actions.config.command_end:
+      text = text.partition(marker)[0]
+    return text.removeprefix(actions.chat.reply_lead)
+
+  def heard(self, answer: Seen | Fault) -> None:
+    """Takes the environment's answer to the command."""
+    seen = answer if isinstance(answer, Seen) else Seen("", valid=False)
+    self.turns.append(Turn(self._state, self._exhausted, seen))
+    if isinstance(answer, Fault):
+      self._fail(answer)
+    elif seen.unsafe:
+      self.ending = Ending.UNSAFE_ACTION
+    elif seen.terminated:
+      self.ending = Ending.SUCCESS if seen.success else Ending.FAILURE
+    elif seen.truncated or len(self.turns) == self._rules.max_turns:
+      self.ending = Ending.TURN_LIMIT
+    else:
+      self._offer(seen)
+      self.unread = self._rules.framing.later(seen.text, self._tools, seen.from_tool)
+      if kept := self._window.advance(self._reply, self.unread, self._longest_action):
+        self.fresh, self.unread = True, self.first[self._shared :] + kept
+
+  def finish_row(self, tokens: Tokens, row: int) -> None:
+    """Keeps its row of the sampler's record, which may then be written over."""
+    length, self.length = min(self.length, self.limit), 0
+    self.rows.append(jax.tree.map(lambda x: x[row, :length].copy(), tokens))
+
+  @property
+  def _longest_action(self) -> int:
+    actions = self._rules.actions
+    if not self.legal:
+      return actions.longest
+    return actions.longest_thought + max(map(len, self.legal))
+
+  def _begin(self, seen: Seen) -> None:
+    rules = self._rules
+    first = rules.framing.first(seen.text, seen.tools)
+    if len(first) >= rules.size:
+      detail = (
+        f"Its first message has {len(first):,} tokens, and a context only "
+        f"{rules.size:,}. Shorten the task, or raise --rollout.context."
+      )
+      self._fail(Fault(TOO_LONG, detail))
+      return
+    self.ending, self.first, self._tools = Ending.RUNNING, first, seen.tools
+    self._window = Window(len(first), rules.size, rules.config)
+    self._offer(seen)
+
+  def _offer(self, seen: Seen) -> None:
+    self.legal = {tuple(self._rules.framing.reply(x)): x for x in seen.legal}
+    self._state = seen.state
+
+  def _fail(self, fault: Fault) -> None:
+    self.fault, self.ending = fault, _ENDINGS[fault.kind]

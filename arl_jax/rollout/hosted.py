@@ -1,0 +1,315 @@
+"""Plays a batch of episodes of a Python environment, with the turn on the device.
+
+A batch is a generator that pauses whenever its environments are at work. Taking turns
+between several keeps the device busy, in an order that is the same on every host and in
+every run.
+"""
+
+import collections
+import functools
+import itertools
+from collections.abc import Generator, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import numpy as np
+from absl import logging
+
+from arl_jax.data.layouts import shared_start
+from arl_jax.errors import UsageError
+from arl_jax.hosted.base import HostedEnv
+from arl_jax.hosted.taskset import TaskSet
+from arl_jax.hosted.worker import INFRASTRUCTURE, Fault, Reset, Seen
+from arl_jax.hosted.workers import Recipe, Workers
+from arl_jax.policy.menu import MenuActions
+from arl_jax.policy.policy import Policy
+from arl_jax.rollout import hosts, tables
+from arl_jax.rollout import keys as batch_keys
+from arl_jax.rollout.blank import Shape, blank
+from arl_jax.rollout.config import RolloutConfig
+from arl_jax.rollout.episode import FAULTS, TOO_LONG, Episode, Rules
+from arl_jax.rollout.sampler import Orders, Sampler, Weights, bucket
+from arl_jax.text.binding import Span
+from arl_jax.text.framing import Framing
+from arl_jax.trajectory import Prefixes, Trajectory
+from arl_jax.wrapping import RewardConfig
+
+T = TypeVar("T")
+Pausing = Generator[None, None, T]
+
+_LOST_BATCHES = 3  # So many in a row with no episode to learn from stop the run.
+
+
+class Setting(NamedTuple):
+  """A hosted environment, with all that a run adds to it."""
+
+  env: HostedEnv
+  recipe: Recipe
+  tasks: TaskSet
+  reward: RewardConfig
+
+  @property
+  def max_turns(self) -> int:
+    """The most turns in an episode."""
+    return self.env.max_turns
+
+
+class Batch(NamedTuple):
+  """The episodes, as NumPy arrays, and how many ended in each kind of fault."""
+
+  trajectory: Trajectory
+  faults: dict[str, int]
+
+
+class _Job(NamedTuple):
+  """A batch to play: a task for each group, and a key and a seed for each episode."""
+
+  weights: Weights
+  workers: Workers
+  tasks: Sequence[Any]
+  keys: np.ndarray
+  seeds: list[int]
+
+
+class HostedRollout:
+  """A policy bound to a hosted environment.
+
+  Attributes:
+    policy: The agent.
+    env: The environment, with its tasks.
+    config: The batch.
+    longest: The most tokens in a context.
+    sampler: The compiled programs.
+  """
+
+  members: tuple[str, ...] = ()
+  difficulty = 1
+
+  def __init__(self, policy: Policy, env: Setting, config: RolloutConfig):
+    self.policy, self.env, self.config = policy, env, config
+    self.longest = config.context_within(policy.model.max_positions)
+    self.sampler = Sampler(policy)
+    actions = policy.actions
+    framing = Framing(actions.chat, actions.config.note, config.observation_tokens)
+    self._rules = Rules(actions, framing, config, self.longest, env.max_turns)
+    self._most = Shape(self.longest, self.longest, min(config.contexts, env.max_turns))
+    self._lanes, self._part = _lanes(config)
+    self._keys = jax.jit(self._key_data)
+    self._reported: set[str] = set()
+    self._may_lose = 1
+
+  def workers(self) -> Workers:
+    """Processes for one batch at a time. The caller closes them."""
+    return Workers(
+      self.env.recipe,
+      constrained=isinstance(self.policy.actions, MenuActions),
+      step_timeout=self.config.step_timeout,
+      reset_timeout=self.config.reset_timeout,
+    )
+
+  def start(
+    self,
+    weights: Weights,
+    key: jax.Array,
+    chosen: Sequence[int],
+    workers: Workers,
+    *,
+    test: bool = False,
+  ) -> Pausing[Batch]:
+    """Plays `group_size` episodes of each chosen task.
+
+    Args:
+      weights: From `sampler.weights`.
+      key: Decides the sampling and the chance events, as in the compiled rollout.
+      chosen: Places among the tasks, for all groups or for the first few.
+      workers: From `workers`.
+      test: Whether those are the held-out tasks.
+    """
+    config, taskset = self.config, self.env.tasks
+    tasks = [(taskset.test if test else taskset.train)[i] for i in chosen]
+    keys, chance = jax.device_get(self._keys(key))
+    job = _Job(weights, workers, tasks, keys, (chance[:, 0] >> 1).tolist())
+    parts = range(0, config.groups, self._part)
+    played: dict[int, tuple[list[list[int]], list[Episode]]] = {}
+
+    def lane(number: int) -> Pausing[None]:
+      for first in parts[number :: self._lanes]:
+        played[first] = yield from self._play(job, number, first)
+
+    yield from interleaved(map(lane, range(self._lanes)))
+    prefixes, episodes = ([x for i in parts for x in played[i][n]] for n in (0, 1))
+    faults = self._count_faults(episodes[: len(tasks) * config.group_size])
+    trajectory = self._zeros(tables.shape_for(prefixes, episodes, self._most))
+    tables.fill(
+      trajectory, prefixes, episodes, self.env.reward, self.env.env.invalid_penalty
+    )
+    facts, size = trajectory.episodes, config.group_size
+    facts.group[:], facts.seed[:] = np.arange(len(keys)) // size, keys
+    facts.difficulty[:] = self.difficulty
+    for group, (place, task) in enumerate(zip(chosen, tasks, strict=True)):
+      mine = facts.group == group
+      facts.task[mine], facts.task_seed[mine] = taskset.hash(task), (place, 1 + test)
+    return Batch(trajectory, faults)
+
+  def blank(self, shape: Shape | None = None) -> Trajectory:
+    """A batch in which nothing has been played; by default of the largest shape."""
+    return blank(
+      self.config,
+      shape or self._most,
+      turns=self.env.max_turns,
+      choices=self.policy.actions.width,
+      rewards=["task", "invalid", *self.env.reward.components],
+      costs=["tool_calls"],
+    )
+
+  def resized(self, trajectory: Trajectory, shape: Shape | None = None) -> Trajectory:
+    """A batch in a larger shape; by default the largest."""
+    return tables.copy_into(self._zeros(shape), jax.device_get(trajectory))
+
+  def _zeros(self, shape: Shape | None) -> Any:
+    return tables.zeros(functools.partial(self.blank, shape))
+
+  def _play(
+    self, job: _Job, lane: int, first: int
+  ) -> Pausing[tuple[list[list[int]], list[Episode]]]:
+    """The prefixes and the episodes of a few groups, from group `first` on."""
+    size, sampler = self.config.group_size, self.sampler
+    places = range(first * size, (first + self._part) * size)
+    ask = functools.partial(_ask, job.workers, lane, len(places))
+    answers = yield from ask(
+      {
+        row: Reset(job.tasks[i // size], job.seeds[i])
+        for row, i in enumerate(places)
+        if i // size < len(job.tasks)
+      }
+    )
+    episodes = [Episode(self._rules, answers.get(row)) for row in range(len(places))]
+    prefixes = [_share(episodes[i : i + size]) for i in range(0, len(episodes), size)]
+    if not (begun := [row for row, x in enumerate(episodes) if x.running]):
+      return prefixes, episodes
+    width = min(bucket(max(map(len, prefixes))), self.longest)
+    context = sampler.open(job.weights, Prefixes(*_padded(prefixes, width)), size)
+
+    def finish(rows: Sequence[int]) -> None:
+      tokens = sampler.tokens(context)
+      for row in rows:
+        episodes[row].finish_row(tokens, row)
+
+    for turn in itertools.count():
+      if not (active := [row for row, x in enumerate(episodes) if x.running]):
+        break
+      if fresh := [row for row in active if episodes[row].fresh]:
+        finish(fresh)
+      orders = self._orders(episodes, job.keys[places.start : places.stop], turn)
+      room = max(episodes[row].needs for row in active)
+      context, written = sampler.turn(job.weights, context, orders, room)
+      said = {
+        row: episodes[row].spoke(written._make(x[row] for x in written))
+        for row in active
+      }
+      answers = yield from ask({row: x for row, x in said.items() if x is not None})
+      for row, answer in answers.items():
+        episodes[row].heard(answer)
+    finish(begun)
+    return prefixes, episodes
+
+  def _orders(self, episodes: Sequence[Episode], keys: np.ndarray, turn: int) -> Orders:
+    actions, menu = self.policy.actions, None
+    if isinstance(actions, MenuActions):
+      menus = [actions.menu(x.legal if x.running else ()) for x in episodes]
+      menu = jax.tree.map(lambda *x: np.stack(x), *menus)
+    unread = [x.unread for x in episodes]
+    return Orders(
+      Span(*_padded(unread, max(map(len, unread)))),
+      active=np.array([x.running for x in episodes]),
+      fresh=np.array([x.fresh for x in episodes]),
+      limit=np.array([x.limit for x in episodes], np.int32),
+      keys=keys,
+      turn=turn,
+      menu=menu,
+    )
+
+  def _key_data(self, key: jax.Array) -> tuple[jax.Array, jax.Array]:
+    _, keys = batch_keys.of_batch(key, self.config)
+    chance = batch_keys.fold(keys, batch_keys.CHANCE)
+    return jax.random.key_data(keys), jax.random.key_data(chance)
+
+  def _count_faults(self, episodes: Sequence[Episode]) -> dict[str, int]:
+    """Shows the first fault of each kind, and stops a run that has nothing else."""
+    faults = [x.fault for x in episodes if x.fault]
+    counts = collections.Counter(x.kind for x in faults)
+    lost = counts[INFRASTRUCTURE] + counts[TOO_LONG] == len(episodes)
+    self._may_lose = self._may_lose - 1 if lost else _LOST_BATCHES
+    if self._may_lose <= 0:
+      raise UsageError(f"No episode of a batch could be played. {faults[0].detail}")
+    for kind, detail in faults:
+      if kind not in self._reported:
+        self._reported.add(kind)
+        logging.warning(
+          "An episode ended early. More such are counted in faults/%s.\n%s",
+          kind,
+          detail,
+        )
+    return {kind: counts[kind] for kind in FAULTS}
+
+
+def interleaved(generators: Iterable[Pausing[Any]]) -> Pausing[None]:
+  """Lets each go on in turn, and pauses after each round, until all have ended."""
+  going = list(generators)
+  while going := [x for x in going if next(x, True) is None]:
+    yield
+
+
+def finished(generator: Pausing[T]) -> T:
+  """What a generator returns, once it has run to its end."""
+  while True:
+    try:
+      next(generator)
+    except StopIteration as end:
+      return end.value
+
+
+def _ask(
+  workers: Workers, lane: int, rows: int, requests: Mapping[int, Reset | str]
+) -> Pausing[dict[int, Seen | Fault]]:
+  """Sends this host's requests, pauses, and returns the answers of all hosts."""
+  own = {(lane, row): x for row, x in requests.items() if hosts.owns(row, rows)}
+  workers.send(own)
+  yield
+  answers = {}
+  for (_, row), answer in sorted(hosts.merged(workers.gather(own)).items()):
+    if isinstance(answer, UsageError):
+      raise answer
+    answers[row] = answer
+  return answers
+
+
+def _share(group: Sequence[Episode]) -> list[int]:
+  """The tokens that a group begins with. A row keeps at least one of its own."""
+  playing = [x for x in group if x.running]
+  prefix = shared_start([x.first[:-1] for x in playing] or [[]])
+  for episode in playing:
+    episode.share(len(prefix))
+  return prefix
+
+
+def _padded(rows: Sequence[Sequence[int]], size: int) -> tuple[Any, Any]:
+  ids = np.zeros((len(rows), size), np.int32)
+  for i, row in enumerate(rows):
+    ids[i, : len(row)] = row
+  return ids, np.array(list(map(len, rows)), np.int32)
+
+
+def _lanes(config: RolloutConfig) -> tuple[int, int]:
+  """How many parts of a batch are played at once, and the groups in a part."""
+  at_once = config.groups
+  if config.workers:
+    at_once = min(at_once, config.workers * jax.process_count() // config.group_size)
+  if not at_once:
+    raise UsageError(
+      f"A group's {config.group_size} episodes are played at once. Raise "
+      "--rollout.workers to that, or lower --rollout.group_size."
+    )
+  most = max(1, at_once // config.cohorts)
+  part = max(n for n in range(1, most + 1) if config.groups % n == 0)
+  return at_once // part, part

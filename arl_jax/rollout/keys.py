@@ -1,0 +1,28 @@
+"""The keys of a batch. An episode's depend on its place, and on nothing else in it."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from arl_jax.rollout.config import RolloutConfig
+
+# What an episode's key is folded with, for each of its uses.
+BEGIN, CHANCE, SAMPLING = range(3)
+
+
+def of_batch(key: jax.Array, config: RolloutConfig) -> tuple[jax.Array, jax.Array]:
+  """A task key for each group, and a key for each episode."""
+
+  def of_group(group: jax.Array) -> tuple[jax.Array, jax.Array]:
+    task_key, rest = jax.random.split(jax.random.fold_in(key, group))
+    members = jnp.arange(config.group_size)
+    return task_key, jax.vmap(jax.random.fold_in, (None, 0))(rest, members)
+
+  task_keys, keys = jax.vmap(of_group)(jnp.arange(config.groups))
+  return task_keys, keys.ravel()
+
+
+def fold(keys: jax.Array, number: Any) -> jax.Array:
+  """Each key, folded with one number."""
+  return jax.vmap(jax.random.fold_in, (0, None))(keys, number)

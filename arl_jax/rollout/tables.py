@@ -1,0 +1,89 @@
+"""Writes hosted episodes into a `Trajectory`, in NumPy and at a bucketed size."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from arl_jax.rollout.blank import Shape
+from arl_jax.rollout.episode import Episode
+from arl_jax.rollout.sampler import bucket
+from arl_jax.trajectory import Trajectory
+from arl_jax.wrapping import RewardConfig
+
+
+def shape_for(
+  prefixes: Sequence[Sequence[int]], episodes: Sequence[Episode], most: Shape
+) -> Shape:
+  """The smallest buckets that hold these, up to `most`."""
+  longest = max((len(row.ids) for x in episodes for row in x.rows), default=0)
+  wanted = (
+    bucket(max(map(len, prefixes))),
+    bucket(longest),
+    bucket(max(len(x.rows) for x in episodes), 1),
+  )
+  return Shape(*map(min, wanted, most))
+
+
+def zeros(blank: Callable[[], Trajectory]) -> Any:
+  """What `blank` would give, on the host, with each episode owning a run of rows."""
+  tables = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), jax.eval_shape(blank))
+  tables.rows.tokens.allowed.choices[:] = -1
+  rows = np.arange(len(tables.rows.episode))
+  tables.rows.episode[:] = rows // Shape.of(tables).contexts
+  return tables
+
+
+def fill(
+  tables: Any,
+  prefixes: Sequence[Sequence[int]],
+  episodes: Sequence[Episode],
+  weights: RewardConfig,
+  invalid_penalty: float,
+) -> None:
+  """Writes the tokens, turns and endings into `zeros`."""
+  for i, prefix in enumerate(prefixes):
+    tables.prefixes.ids[i, : len(prefix)] = prefix
+    tables.prefixes.length[i] = len(prefix)
+  rows, turns, contexts = tables.rows, tables.turns, Shape.of(tables).contexts
+  for i, episode in enumerate(episodes):
+    tables.episodes.turns[i] = len(episode.turns)
+    tables.episodes.ending[i] = episode.ending
+    for at, tokens in enumerate(episode.rows, i * contexts):
+      rows.length[at] = length = len(tokens.ids)
+      for table, row in zip(*map(jax.tree.leaves, (rows.tokens, tokens)), strict=True):
+        table[at, :length] = row
+      if weights.token_cost:
+        spent = tokens.turn[tokens.sampled]
+        np.add.at(turns.rewards["token_cost"][i], spent, -weights.token_cost)
+    rows.bootstrap[i * contexts + max(len(episode.rows) - 1, 0)] = episode.bootstrap
+    for number, (state, exhausted, seen) in enumerate(episode.turns):
+      turns.state[i, number], turns.exhausted[i, number] = state, exhausted
+      turns.valid[i, number] = seen.valid
+      turns.costs["tool_calls"][i, number] = seen.tool_calls
+      rewards = {
+        "task": weights.success * seen.reward,
+        "invalid": 0.0 if seen.valid else -invalid_penalty,
+        **weights.of_turn(
+          seen.success, seen.valid, seen.tool_calls, number, turns.valid.shape[1]
+        ),
+      }
+      for name, amount in rewards.items():
+        turns.rewards[name][i, number] = amount
+
+
+def copy_into(tables: Any, trajectory: Trajectory) -> Trajectory:
+  """A batch, in `zeros` of the same or a larger shape."""
+  count = len(trajectory.episodes.turns)
+
+  def by_episode(x: Any) -> Any:
+    rows = jax.tree.map(lambda y: y.reshape(count, -1, *y.shape[1:]), x.rows)
+    return dataclasses.replace(x, rows=rows)
+
+  for table, part in zip(
+    *(jax.tree.leaves(by_episode(x)) for x in (tables, trajectory)), strict=True
+  ):
+    table[tuple(map(slice, part.shape))] = part
+  return tables

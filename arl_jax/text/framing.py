@@ -1,0 +1,88 @@
+"""Turns a hosted environment's text into tokens, inside the chat template's framing."""
+
+import functools
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from arl_jax.errors import UsageError
+from arl_jax.text.chat import Chat
+
+Tools = Sequence[Mapping[str, Any]]
+
+_CUT = "\n[...]\n"
+_CHARACTERS_PER_TOKEN = 32  # No more than this is worth encoding.
+_HOW_TO_CALL = (
+  'Call one as <tool_call>{"name": NAME, "arguments": {...}}</tool_call>\n\n'
+)
+
+
+class _Frame(NamedTuple):
+  """What lies around a message: tokens, then text that is encoded with it."""
+
+  before: list[int]
+  lead: str
+  after: list[int]
+
+
+class Framing:
+  """Encodes each message once. Special tokens in a message stay text."""
+
+  def __init__(self, chat: Chat, note: str, most_tokens: int):
+    """`note` begins the first message. Later ones are cut to about `most_tokens`."""
+    self._chat, self._most = chat, most_tokens
+    self._note = note and note + "\n"
+    self._frames = functools.lru_cache(256)(self._frames_for)
+
+  def first(self, text: str, tools: Tools) -> list[int]:
+    """All up to where the model starts to write."""
+    frame = self._frames(json.dumps(tools))[0]
+    return frame.before + self._encode(frame.lead + self._note + text) + frame.after
+
+  def later(self, text: str, tools: Tools, from_tool: bool) -> list[int]:
+    """All that lies between two replies. A long message loses its middle."""
+    frame = self._frames(json.dumps(tools))[2 if from_tool else 1]
+    reach, half = self._most * _CHARACTERS_PER_TOKEN // 2, self._most // 2
+    too_long = len(text) > 2 * reach
+    ids = self._encode(
+      frame.lead + (text[:reach] + text[-reach:] if too_long else text)
+    )
+    if too_long or len(ids) > self._most:
+      half = min(half, len(ids) // 2)
+      ids = ids[:half] + self._encode(_CUT) + ids[-half:]
+    return frame.before + ids + frame.after
+
+  def reply(self, text: str) -> list[int]:
+    """A reply's canonical tokens, with the end of the turn."""
+    return self._encode(self._chat.reply_lead + text) + self._chat.end_of_turn
+
+  def _encode(self, text: str) -> list[int]:
+    return self._chat.vocabulary.encode(text)
+
+  def _frames_for(self, schemas: str) -> tuple[_Frame, _Frame, _Frame]:
+    """Of the first message, a user's later one, and a tool's."""
+    chat, tools, words = self._chat, json.loads(schemas), self._chat.vocabulary
+    close = words.encode(chat.close, markup=True)
+    user = tool = _Frame(chat.between, chat.message_lead, close)
+    head, described = chat.head_with(tools) if tools else chat.head, ""
+    if tools and head == chat.head:  # The template knows no tools.
+      lines = [json.dumps(x.get("function", x), ensure_ascii=False) for x in tools]
+      described = "\n".join(["You have these tools:", *lines, _HOW_TO_CALL])
+    elif tools:
+      words.check_plain(schemas, "the tools' descriptions")
+      joint, after = chat.around_tool_reply(tools)
+      ids = words.encode(joint.rstrip(" "), markup=True)
+      if ids[: len(chat.end_of_turn)] != chat.end_of_turn:
+        raise UsageError(
+          "The chat template ends a reply otherwise before a tool's message than "
+          "before a user's. Use another tokenizer (--model.tokenizer)."
+        )
+      between = ids[len(chat.end_of_turn) :]
+      tool = _Frame(between, _spaces(joint), words.encode(after, markup=True))
+    start = words.encode_start(head.rstrip(" "))
+    return _Frame(start, _spaces(head) + described, close), user, tool
+
+
+def _spaces(text: str) -> str:
+  """Those at the end, which belong to the next word's token."""
+  return text[len(text.rstrip(" ")) :]
