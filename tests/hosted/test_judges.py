@@ -245,13 +245,14 @@ PAIRS = [
 
 @pytest.fixture(scope="module")
 def rewarder(talker, tmp_path_factory):
-  """A run's folder, with adapters and a system prompt, which a score depends on."""
+  """A run's folder, whose scores depend on adapters, a system prompt and a seed."""
   run = tmp_path_factory.mktemp("rewarder") / "run"
   run.with_suffix(".jsonl").write_text("\n".join(map(json.dumps, PAIRS)))
   settings = {"workdir": run, "algo.name": "reward_model", "agent.system": "Be good."}
   settings |= {"model.name": talker, "model.lora_rank": 2, "model.dtype": "float32"}
   settings |= {"data.path": f"{run}.jsonl", "data.test_share": 0, "data.batch": 2}
   settings |= {"train.steps": 6, "optim.learning_rate": 0.02}
+  settings |= {"seeds": 2, "eval.member": 1}
   arl_jax.train(arl_jax.load_config(None, settings))
   return str(run)
 
@@ -296,7 +297,7 @@ def test_a_reward_model_gives_the_score_that_it_was_trained_to(rewarder):
   run = trained.find(rewarder)
   fitter, _ = assembly.assemble(run.config, run.saved)
   policy, batch = fitter.policy, fitter.dataset._stack(fitter.dataset.train)
-  (weights,) = run.weights(policy.model, policy.mesh)
+  _, weights = run.weights(policy.model, policy.mesh)
   scores = jax.jit(Scorer(policy, 512).scores)(weights, batch.prefixes, batch.tokens)
   got = [
     reward_model(pair[side], run=rewarder, question=pair["prompt"])
@@ -380,6 +381,7 @@ def test_one_host_of_two_consults_and_both_then_save(talker, rewarder, tmp_path)
   flags = [f"--hosts.coordinator={address}", "--hosts.count=2", "--mesh.data=2"]
   flags += [f"--model.name={talker}", f"--data.path={rewarder}.jsonl"]
   flags += ["--algo.name=reward_model", "--data.test_share=0"]
+  flags += ["--model.dtype=bfloat16", "--model.lora_rank=2"]
   flags += ["--data.batch=2", "--train.steps=1", f"--workdir={tmp_path / 'run'}"]
   before = _ONE_HOST_CONSULTS.format(rewarder=rewarder, talker=talker)
   hosts = [
@@ -392,7 +394,7 @@ def test_one_host_of_two_consults_and_both_then_save(talker, rewarder, tmp_path)
     hosts[0].kill()
   score = round(reward_model("heads", run=rewarder), 2)
   assert f"Score {score}\none two three" in output
-  assert (tmp_path / "run" / "checkpoints" / "1").exists()
+  assert math.isfinite(reward_model("heads", run=str(tmp_path / "run")))
 
 
 @pytest.mark.slow
