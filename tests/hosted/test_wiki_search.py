@@ -143,8 +143,8 @@ def test_a_worker_plays_without_jax(load):
 @pytest.mark.parametrize(
   ("name", "counts"),
   [
-    ("hotpot_dev_distractor_sample.json", (246, 0, 0, 0, 0)),
-    ("hotpot_train_sample.json", (300, 0, 0, 0, 0)),
+    ("hotpot_dev_distractor_sample.json", (246, 243, 240, 246, 246)),
+    ("hotpot_train_sample.json", (300, 293, 297, 300, 300)),
   ],
 )
 def test_all_of_hotpotqa(make, name, counts):
