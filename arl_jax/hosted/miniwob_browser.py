@@ -89,6 +89,7 @@ async function start(url, seed, reuse) {
     // Laid out but not painted, which would be most of the work.
     frame.style = 'width: 500px; height: 240px; opacity: 0';
     await new Promise(done => { frame.onload = done; document.body.append(frame); });
+    frame.contentDocument.body.style.caretAnimation = 'manual';
     if (reuse) loaded.set(frame.src, frame);
   }
   frame.hidden = false;
@@ -187,7 +188,10 @@ function walk(node, cursor) {
     (style.cursor === 'pointer' && cursor !== 'pointer');
   if (!clickable || node.matches('#wrap, #area, [role=dialog]')) return inside;
   let name = inside.filter(x => !x.node).map(x => x.name).join(' ');
-  if (!name && (controls.length || !box.width || !box.height)) return controls;
+  // A picture has no size until it has loaded.
+  const picture = node.matches('img') || style.content.startsWith('url');
+  if (!name && (controls.length || !(picture || box.width * box.height)))
+    return controls;
   const kind = name ? 'link' : 'icon';
   name ||= hint(node) || node.id || node.classList[0] || node.localName;
   return [{node, kind, name}, ...controls];
