@@ -8,6 +8,10 @@ class UsageError(ValueError):
   """Bad input. The message names the cause and the fix; commands print it alone."""
 
 
+class ContractError(UsageError):
+  """An environment breaks the contract. The message says how."""
+
+
 class InfrastructureError(Exception):
   """A fault that the agent's action did not cause, such as a server that is down.
 

@@ -1,4 +1,4 @@
-"""The contract that every compiled environment keeps, as one check."""
+"""The contract that every environment keeps, as one check."""
 
 import contextlib
 import functools
@@ -13,7 +13,10 @@ import numpy as np
 from arl_jax import envs
 from arl_jax.envs.base import TextEnv
 from arl_jax.envs.scripted import QUICK
+from arl_jax.errors import ContractError as ContractError
 from arl_jax.errors import UsageError
+from arl_jax.hosted import checks
+from arl_jax.hosted.base import HostedEnv
 from arl_jax.text import tokenizers as tokenizer_sources
 from arl_jax.text.binding import Binding
 from arl_jax.text.chat import Chat
@@ -28,10 +31,6 @@ _MAX_TURNS = 100
 _TURNS_AFTER_END = 2
 _GARBAGE_SHARE = 0.15
 _MAX_TEXTS = 256
-
-
-class ContractError(UsageError):
-  """An environment breaks the contract. The message says how."""
 
 
 class _Inputs(NamedTuple):
@@ -68,7 +67,12 @@ class _Said(NamedTuple):
   text: str
 
 
-def check_env(name_or_env: str | TextEnv, *, tokenizers: Sequence[Any] = ()) -> None:
+def check_env(
+  name_or_env: str | TextEnv | HostedEnv,
+  *,
+  tokenizers: Sequence[Any] = (),
+  tasks: Sequence[dict[str, Any]] = (),
+) -> None:
   """Plays random episodes, and raises unless the environment keeps the contract.
 
   The contract: it runs under `jit`, `vmap` and `scan` with fixed shapes and dtypes; a
@@ -78,10 +82,15 @@ def check_env(name_or_env: str | TextEnv, *, tokenizers: Sequence[Any] = ()) -> 
   and test tasks both exist and differ; and the tokens written on the device are the
   tokenizer's own. States that random play does not reach are not checked.
 
+  For a hosted environment: it answers any text without raising; its replies have the
+  right types; a task, a seed and the actions decide the episode; and tasks are plain
+  data.
+
   Args:
     name_or_env: A registered name, `module:Class`, or an instance.
     tokenizers: Hub names, folders or transformers tokenizers to check the text under,
       beside the built-in one.
+    tasks: For a hosted environment that generates none.
 
   Raises:
     ContractError: With the first reason found.
@@ -89,11 +98,14 @@ def check_env(name_or_env: str | TextEnv, *, tokenizers: Sequence[Any] = ()) -> 
   >>> check_env("guess")
   """
 
-  def build() -> TextEnv:
+  def build() -> Any:
     return envs.make(name_or_env) if isinstance(name_or_env, str) else name_or_env
 
   env = build()
-  _require(isinstance(env, TextEnv), f"{env!r} is not an instance of TextEnv.")
+  if isinstance(env, HostedEnv):
+    checks.check(env, tasks or env.generate(False))
+    return
+  _require(isinstance(env, TextEnv), f"{env!r} is not a TextEnv or a HostedEnv.")
   _check_layouts(env)
   inputs, said = _random_inputs(env)
   episodes = _play_twice(env, build(), inputs)

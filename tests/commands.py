@@ -76,7 +76,9 @@ def steps_logged(workdir):
 def metrics(workdir):
   """The log, without its timings."""
   lines = map(json.loads, (workdir / "metrics.jsonl").read_text().splitlines())
-  return [{k: v for k, v in line.items() if k != "step_seconds"} for line in lines]
+  return [
+    {k: v for k, v in line.items() if not k.endswith("_seconds")} for line in lines
+  ]
 
 
 def checkpoint(workdir, step):

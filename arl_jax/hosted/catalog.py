@@ -7,7 +7,7 @@ BUILT_IN = {
   "dialogue-v0": "dialogue:Dialogue",
   "function_calls-v0": "function_calls:FunctionCalls",
   "gem-v0": "gym_text:Gem",
-  "gymnasium-v0": "gym_text:Gymnasium",
+  "gymnasium-v0": "gym_text:GymText",
   "hosted_guess-v0": "guess:HostedGuess",
   "maths-v0": "maths:Maths",
   "miniwob-v0": "miniwob:MiniWob",

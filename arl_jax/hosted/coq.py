@@ -136,7 +136,7 @@ class Coq(HostedEnv):
     return Step(_describe(goals), info={"state": repr(goals)})
 
   def legal(self) -> Sequence[str]:
-    return list(dict.fromkeys(coq_tactics.offered(self._goals[0]) + self._plan[:1]))
+    return coq_tactics.offered(self._goals[0])
 
   def expert(self) -> str:
     if not self._plan:

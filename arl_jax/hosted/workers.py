@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
@@ -114,6 +115,8 @@ class _Process:
   """One worker, with all that it starts, in a process group of their own."""
 
   def __init__(self, setup: tuple[bytes, bool]):
+    # A killed worker cannot remove its temporary files, so they are all in one place.
+    self._scratch = tempfile.TemporaryDirectory(prefix="", ignore_cleanup_errors=True)
     ours, theirs = socket.socketpair()
     with theirs:
       arguments = _ROOT, str(theirs.fileno()), str(os.getpid())
@@ -122,7 +125,7 @@ class _Process:
         stdin=subprocess.DEVNULL,
         pass_fds=[theirs.fileno()],
         start_new_session=True,
-        env=os.environ | _VARIABLES,
+        env=os.environ | _VARIABLES | {"TMPDIR": self._scratch.name},
       )
     self.line = connection.Connection(ours.detach())
     self._setup: Any = ([*sys.path, os.getcwd()], *setup)
@@ -169,6 +172,7 @@ class _Process:
     self._killed = True
     self.process.wait()
     self.line.close()
+    self._scratch.cleanup()
 
 
 def _consulted(question: Question) -> Any:

@@ -10,6 +10,7 @@ from batches import batch
 from arl_jax.learn import credit
 from arl_jax.learn.algorithm import Algorithm
 from arl_jax.learn.methods import ONLINE
+from arl_jax.trajectory import Ending
 from experiments import credit as lake
 
 
@@ -46,9 +47,10 @@ def test_e6_groups_come_from_their_ids_not_from_prompts():
 
 
 def test_a_baseline_counts_an_episode_once_however_many_rows_it_has():
-  episodes = batch([[1]] * 4, 0, [[1], [0]], groups=[0, 0], owners=[0, 0, 0, 1])
+  sampled, owners = [[1]] * 4 + [[0]] * 2, [0, 0, 0, 1, 1, 1]
+  episodes = batch(sampled, 0, [[1], [0]], groups=[0, 0], owners=owners)
   got = credit.estimate(Algorithm(normalize=False), episodes)[0]
-  assert got.tolist() == [[0.5], [0.5], [0.5], [-0.5]]
+  assert got.tolist() == [[0.5], [0.5], [0.5], [-0.5], [0], [0]]
 
 
 TWO_TURNS = [[0, 1, 1, 0, 1, 1]], [0, 0, 0, 1, 1, 1], [[1, 8]]
@@ -160,3 +162,23 @@ def test_estimators_give_the_exact_policy_gradient_on_average(
   got, want = jax.device_get(gradients(played))
   assert got @ want / (want @ want) == pytest.approx(scale, abs=0.1)
   assert np.corrcoef(got, want)[0, 1] > 0.9
+
+
+@pytest.mark.parametrize(
+  ("name", "want"),
+  [("dr_grpo", 0.5), ("rloo", 1.0), ("reinforce", 1.0), ("gigpo", 1.0)],
+)
+def test_a_fault_of_the_infrastructure_is_in_no_baseline(name, want):
+  endings = [Ending.SUCCESS, Ending.FAILURE, Ending.ENVIRONMENT_ERROR]
+  t = batch([[0, 1]] * 3, 0, [[1], [0], [9]], (0, 0, 0), endings=endings)
+  algorithm = Algorithm(name=name, normalize=False)
+  advantage = credit.estimate(algorithm, t).advantage[:, 1]
+  np.testing.assert_allclose(advantage, [want, -want, 0], atol=1e-6)
+
+
+def test_credit_flows_from_an_episodes_later_context_to_its_first():
+  sampled, turn = [[0, 1, 0], [0, 0, 1]], [[0, 0, 0], [1, 1, 1]]
+  t = batch(sampled, turn, [[0, 1]], owners=[0, 0], bootstrap=[0, 2])
+  algorithm = Algorithm(name="ppo", gamma=0.5, lam=1.0, normalize=False)
+  advantage = credit.estimate(algorithm, t).advantage
+  np.testing.assert_allclose(advantage, [[0, 1, 0], [0, 0, 2]])

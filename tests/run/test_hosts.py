@@ -19,13 +19,14 @@ RUN = [
 ]
 
 
-def pair(*arguments):
+def pair(*arguments, devices=2):
   with socket.socket() as probe:
     probe.bind(("127.0.0.1", 0))
     address = f"127.0.0.1:{probe.getsockname()[1]}"
   hosts = [f"--hosts.coordinator={address}", "--hosts.count=2"]
   return [
-    commands.start(*arguments, *hosts, f"--hosts.index={i}", devices=2) for i in (0, 1)
+    commands.start(*arguments, *hosts, f"--hosts.index={i}", devices=devices)
+    for i in (0, 1)
   ]
 
 
@@ -64,3 +65,33 @@ def test_two_processes_train_like_one_and_resume_after_one_is_killed(tmp_path):
     np.testing.assert_allclose(got[name], value, atol=1e-4, err_msg=name)
   # Each process wrote its own shards.
   assert len(list(two.glob(f"checkpoints/{STEPS}/weights/ocdbt.process_*"))) == 2
+
+
+@pytest.mark.slow
+def test_two_processes_each_run_their_own_rows_environments(tmp_path):
+  def run(name):
+    return [
+      "train",
+      "--config=hosted_guess",
+      "--env.name=python_envs:Coin",
+      f"--env.options={{faults: 0.1, log: {tmp_path / name}}}",
+      "--model.width=16",
+      "--model.layers=1",
+      "--rollout.groups=4",
+      "--rollout.group_size=2",
+      "--rollout.ahead=1",
+      "--mesh.fsdp=2",
+      "--train.steps=6",
+      f"--workdir={tmp_path / name}",
+    ]
+
+  commands.finish(commands.start(*run("one"), devices=2))
+  for process in pair(*run("two"), devices=1):
+    commands.finish(process)
+  one, two = (commands.metrics(tmp_path / name) for name in ("one", "two"))
+  assert sum(x["faults/crash"] + x["faults/exception"] for x in one) > 0
+  for got, want in zip(two, one, strict=True):
+    assert got == pytest.approx(want, rel=1e-3, abs=1e-5)
+  first, second = ({*x.read_text().split()} for x in tmp_path.glob("two.*"))
+  assert min(len(first), len(second)) >= 24
+  assert not first & second

@@ -1,0 +1,22 @@
+# Household errands. It needs --tasks.path: a folder of ALFWorld games.
+model:
+  name: HuggingFaceTB/SmolLM2-135M-Instruct
+  frozen_layers: 20
+env:
+  name: alfworld
+rollout:
+  groups: 8
+  group_size: 4
+  context: 1024
+  kept_turns: 8
+  workers: 16
+algo:
+  name: grpo
+  aggregation: token-mean
+optim:
+  learning_rate: 2e-5
+train:
+  steps: 200
+  checkpoint_every: 20
+  keep_checkpoints: 1
+  episodes_every: 20

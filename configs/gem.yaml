@@ -1,0 +1,26 @@
+# One of GEM's text environments.
+model:
+  name: HuggingFaceTB/SmolLM2-135M-Instruct
+  frozen_layers: 20
+env:
+  name: gem
+  options:
+    id: game:GuessTheNumber-v0-easy
+agent:
+  commands: free
+  command_tokens: 64
+rollout:
+  groups: 8
+  group_size: 4
+  context: 1024
+  workers: 8
+algo:
+  name: grpo
+  aggregation: token-mean
+optim:
+  learning_rate: 2e-5
+train:
+  steps: 200
+  checkpoint_every: 20
+  keep_checkpoints: 1
+  episodes_every: 20

@@ -1,0 +1,24 @@
+# Procedural reasoning tasks, scored by Reasoning Gym.
+model:
+  name: HuggingFaceTB/SmolLM2-135M-Instruct
+  frozen_layers: 20
+env:
+  name: reasoning_gym
+agent:
+  commands: free
+  command_tokens: 64
+rollout:
+  groups: 8
+  group_size: 4
+  context: 1024
+  workers: 8
+algo:
+  name: grpo
+  aggregation: token-mean
+optim:
+  learning_rate: 2e-5
+train:
+  steps: 200
+  checkpoint_every: 20
+  keep_checkpoints: 1
+  episodes_every: 20

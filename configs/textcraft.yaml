@@ -1,0 +1,21 @@
+# Craft an item from its recipes.
+model:
+  name: HuggingFaceTB/SmolLM2-135M-Instruct
+  frozen_layers: 20
+env:
+  name: textcraft
+rollout:
+  groups: 8
+  group_size: 4
+  context: 1024
+  choices: 128
+algo:
+  name: grpo
+  aggregation: token-mean
+optim:
+  learning_rate: 2e-5
+train:
+  steps: 200
+  checkpoint_every: 20
+  keep_checkpoints: 1
+  episodes_every: 20
