@@ -4,6 +4,7 @@ import collections
 import contextlib
 import functools
 import itertools
+import logging
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -31,6 +32,8 @@ _SIMPLIFICATIONS = (
 _REFUSALS = ("No known action", "Unknown action")
 # Left alone, each JVM may take a quarter of the memory, and threads on every core.
 _JAVA_OPTIONS = "-Xmx1g -XX:+UseSerialGC -XX:TieredStopAtLevel=1"
+# The simulator keeps things in hash sets. With one hash for all, their order repeats.
+_SAME_ORDER = "-XX:+UnlockExperimentalVMOptions -XX:hashCode=2"
 
 
 class ScienceWorld(HostedEnv):
@@ -183,8 +186,10 @@ class ScienceWorld(HostedEnv):
 
     try:
       if self._simulator is None:
+        # It would log a traceback whenever the package closes a JVM that is gone.
+        logging.getLogger("py4j").setLevel(logging.CRITICAL)
         options = os.environ.get("JAVA_TOOL_OPTIONS", _JAVA_OPTIONS)
-        with mock.patch.dict(os.environ, JAVA_TOOL_OPTIONS=options):
+        with mock.patch.dict(os.environ, JAVA_TOOL_OPTIONS=f"{options} {_SAME_ORDER}"):
           self._simulator = ScienceWorldEnv()
       yield self._simulator
     except Py4JJavaError:

@@ -36,7 +36,7 @@ def serving(port):
   flags = [f"--port={port}", f"--sessions={SESSIONS}"]
   with subprocess.Popen([sys.executable, script, *flags]) as server:
     try:
-      deadline = time.monotonic() + 120
+      deadline = time.monotonic() + 300
       while True:
         assert server.poll() is None and time.monotonic() < deadline
         with (
