@@ -14,7 +14,6 @@ from arl_jax import envs
 from arl_jax.envs.base import TextEnv
 from arl_jax.envs.scripted import QUICK
 from arl_jax.errors import ContractError as ContractError
-from arl_jax.errors import UsageError
 from arl_jax.hosted import checks
 from arl_jax.hosted.base import HostedEnv
 from arl_jax.text import tokenizers as tokenizer_sources

@@ -1,4 +1,4 @@
-"""The environment of `benchmarks.hosted`. It is apart, so that workers import no JAX."""
+"""The environment of `benchmarks.hosted`. It is apart, so workers import no JAX."""
 
 import os
 import random

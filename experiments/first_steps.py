@@ -3,8 +3,8 @@
   python -m experiments.first_steps --out=runs/first_steps --data=DATA --games=GAMES
 
 Runs two small steps of each preset with SmolLM2-135M, and writes `table.md`. That shows
-that the parts fit, and nothing about learning. `--data` has a folder for each benchmark,
-with its upstream files, and `--games` is a folder of ALFWorld games.
+that the parts fit, and nothing about learning. `--data` has a folder of upstream files
+for each benchmark, and `--games` is a folder of ALFWorld games.
 """
 
 import contextlib

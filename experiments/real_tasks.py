@@ -24,7 +24,7 @@ def _row(out: pathlib.Path, preset: str) -> list[str]:
   overrides = {"workdir": out / preset}
   before = runs.evaluated(preset, overrides | {"train.steps": 0}, "before")
   after = runs.evaluated(preset, overrides, "after")
-  gains = np.subtract(*([int(x) for x in result["won"]] for result in (after, before)))
+  gains = np.array([*after["won"]], int) - np.array([*before["won"]], int)
   return [
     f"`{preset}`",
     str(len(gains)),

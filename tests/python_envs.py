@@ -1,4 +1,4 @@
-"""Hosted environments that misbehave on request. Workers import this, so it is light."""
+"""Hosted environments that misbehave on request. Workers import this: keep it light."""
 
 import os
 import pathlib

@@ -16,11 +16,11 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-_SEQUENCES = {x.__name__: x for x in (list, tuple, set, frozenset, collections.deque)}
-_MAPPINGS = {
+_SEQUENCES: dict[str, Any] = {x.__name__: x for x in (list, tuple, set, frozenset, collections.deque)}
+_MAPPINGS: dict[str, Any] = {
   x.__name__: x for x in (collections.Counter, collections.OrderedDict, dict)
 }
-_TYPES = {x.__name__: x for x in (bool, int, float, complex, str, bytes, type(None))}
+_TYPES: dict[str, Any] = {x.__name__: x for x in (bool, int, float, complex, str, bytes, type(None))}
 _TYPES |= _SEQUENCES | _MAPPINGS
 _FROM_TEXT = {
   "decimal.Decimal": "",
@@ -141,7 +141,7 @@ class Peer:
       kind, value, changed = reply[0], self.decode(reply[1]), self.decode(reply[2])
       if changed:
         _update((args, kwargs), changed)
-      error = _error(*value, operation) if kind == "raised" else None
+      error = _error(value[0], value[1], operation) if kind == "raised" else None
     except Exception:
       os._exit(1)  # A test that expects an exception must not be given this one.
     if error:

@@ -65,7 +65,8 @@ def split_tests(source: str) -> list[str]:
   >>> split_tests("assert f(1); x = [2]; assert f(x); assert x")
   ['assert f(1)', 'x = [2]\\nassert f(x)\\nassert x']
   """
-  tests, imports, body = [], [], parse(source).body
+  tests: list[list[ast.stmt]] = []
+  imports, body = [], parse(source).body
   for i, node in enumerate(body):
     match node:
       case ast.Assert(ast.Constant(True)) | ast.Expr(ast.Constant() | ast.Name()):

@@ -54,7 +54,7 @@ class HostedEnv(abc.ABC):
   def reset(self, task: Task, seed: int) -> str:
     """Starts an episode, and returns the first message: the rules and the task.
 
-    `seed` differs within a group. It is for chance events, and must not choose the task.
+    `seed` differs within a group. It is for chance, and must not choose the task.
     """
 
   @abc.abstractmethod
@@ -62,7 +62,7 @@ class HostedEnv(abc.ABC):
     """Plays one turn, and returns a `Step`. `action` is whatever the model wrote."""
 
   def legal(self) -> Sequence[str] | None:
-    """The commands that a constrained agent may choose from now; `None` for any text."""
+    """The commands that a constrained agent may choose now; `None` for any text."""
     return None
 
   def tools(self) -> Sequence[Mapping[str, Any]]:

@@ -47,8 +47,8 @@ class TaskSet:
     text += f", and {len(self._sides[1]):,} are held out."
     if leaked := self.leaked():
       text += (
-        f"\nWarning: {len(leaked):,} of the held-out tasks also occur in training, such "
-        f"as {leaked[0][:60]!r}. Remove them, or evaluation will flatter the model."
+        f"\nWarning: {len(leaked):,} of the held-out tasks also occur in training, "
+        f"such as {leaked[0][:60]!r}. Remove them, or `eval` will score too high."
       )
     return text
 
@@ -59,8 +59,8 @@ class TaskSet:
     if not (tasks := self._sides[test]):
       raise UsageError(
         f"No task is {'held out' if test else 'left to train on'}, of "
-        f"{len(self._sides[not test]):,}. Give more, change --tasks.test_share, or name "
-        "a file of test tasks in --tasks.test_path."
+        f"{len(self._sides[not test]):,}. Give more, change --tasks.test_share, or "
+        "name a file of test tasks in --tasks.test_path."
       )
     return tasks
 

@@ -124,6 +124,7 @@ class WikiSearch(HostedEnv):
 
 def _pairs(row: Mapping[str, Any], name: str, second: str) -> list[Any]:
   """[title, value] pairs, whether the row has them so or as two parallel lists."""
+  value: Any
   if f"{name}.title" in row:
     value = {key: row.get(f"{name}.{key}") for key in ("title", second)}
   else:

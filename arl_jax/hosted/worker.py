@@ -153,7 +153,7 @@ def _close(env: HostedEnv | None) -> Any:
 
 
 def _plain(text: str) -> str:
-  """Within the limit, and without halves of surrogate pairs, which no tokenizer takes."""
+  """Within the limit, and without lone surrogates, which no tokenizer takes."""
   if len(text) > MAX_CHARACTERS:
     text = text[: MAX_CHARACTERS // 2] + text[-MAX_CHARACTERS // 2 :]
   return text.encode(errors="replace").decode()

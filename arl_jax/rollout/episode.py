@@ -94,7 +94,7 @@ class Episode:
     self._shared, self.unread = count, self.first[count:]
 
   def spoke(self, written: Written) -> str | None:
-    """Takes its row's part of a turn. Returns the command, unless that was cut short."""
+    """Takes its row's part of a turn. Returns the command, unless it was cut."""
     start, self.length = self.length + len(self.unread), int(written.length)
     self.fresh, self.unread = False, []
     if written.cut:

@@ -28,7 +28,7 @@ from arl_jax.rollout import keys as batch_keys
 from arl_jax.rollout.blank import Shape, blank
 from arl_jax.rollout.config import RolloutConfig
 from arl_jax.rollout.episode import FAULTS, TOO_LONG, Episode, Rules
-from arl_jax.rollout.sampler import Orders, Sampler, Weights, bucket
+from arl_jax.rollout.sampler import Orders, Sampler, Weights, Written, bucket
 from arl_jax.text.binding import Span
 from arl_jax.text.framing import Framing
 from arl_jax.trajectory import Prefixes, Trajectory
@@ -137,7 +137,8 @@ class HostedRollout:
         played[first] = yield from self._play(job, number, first)
 
     yield from interleaved(map(lane, range(self._lanes)))
-    prefixes, episodes = ([x for i in parts for x in played[i][n]] for n in (0, 1))
+    prefixes = [x for first in parts for x in played[first][0]]
+    episodes = [x for first in parts for x in played[first][1]]
     faults = self._count_faults(episodes[: len(tasks) * config.group_size])
     trajectory = self._zeros(tables.shape_for(prefixes, episodes, self._most))
     tables.fill(
@@ -204,7 +205,7 @@ class HostedRollout:
       room = max(episodes[row].needs for row in active)
       context, written = sampler.turn(job.weights, context, orders, room)
       said = {
-        row: episodes[row].spoke(written._make(x[row] for x in written))
+        row: episodes[row].spoke(Written(*(x[row] for x in written)))
         for row in active
       }
       answers = yield from ask({row: x for row, x in said.items() if x is not None})

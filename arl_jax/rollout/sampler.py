@@ -132,7 +132,8 @@ class Sampler:
       cache=cache.replace(length=jnp.where(orders.fresh, 0, cache.length)),
       record=Record(record.tokens, jnp.where(orders.fresh, 0, record.length)),
     )
-    keys = batch_keys.fold(jax.random.wrap_key_data(orders.keys), batch_keys.SAMPLING)
+    keys = jax.random.wrap_key_data(jnp.asarray(orders.keys))
+    keys = batch_keys.fold(keys, batch_keys.SAMPLING)
     active, turn = jnp.asarray(orders.active), jnp.asarray(orders.turn)
     cue = Cue(orders.observation, active, keys, turn, version, orders.menu)
     with self._policy.precision():

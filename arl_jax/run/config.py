@@ -222,7 +222,8 @@ class Config(Settings):
     if data.path and not algo.is_offline:
       raise UsageError(
         f"{algo.name} plays an environment, and reads no data.path. Give a hosted "
-        "one's tasks in --tasks.path, or choose an offline stage, such as --algo.name=sft."
+        "one's tasks in --tasks.path, or choose an offline stage, such as "
+        "--algo.name=sft."
       )
 
 

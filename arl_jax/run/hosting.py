@@ -46,8 +46,8 @@ def setting(config: Config, env: HostedEnv) -> Setting:
   }
   for what in filter(unfit.get, unfit):
     raise UsageError(
-      f"{config.env.name} runs in Python, and only a compiled environment takes {what}. "
-      "Leave that out."
+      f"{config.env.name} runs in Python, and only a compiled environment takes "
+      f"{what}. Leave that out."
     )
   if type(env.max_turns) is not int or not 1 <= env.max_turns <= 10_000:
     raise UsageError(f"max_turns must be from 1 to 10,000, not {env.max_turns!r}.")

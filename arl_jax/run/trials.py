@@ -72,8 +72,8 @@ class Trials:
           play.env.is_test_task(played.episodes.task)
         ):
           raise UsageError(
-            f"{self._run.config.env.name} has too few tasks for any to be held out. Use "
-            "options that give it more, or a larger test_share."
+            f"{self._run.config.env.name} has too few tasks for any to be held out. "
+            "Use options that give it more, or a larger test_share."
           )
         yield played
       return
