@@ -6,7 +6,7 @@ import time
 
 from arl_jax.hosted import Step
 from arl_jax.hosted.base import Task
-from arl_jax.hosted.guess import HostedGuess
+from arl_jax.suite.guess import HostedGuess
 
 
 class Sleepy(HostedGuess):

@@ -5,7 +5,7 @@ model:
 env:
   name: coq
   options:
-    max_turns: 5
+    max_turns: 4
 agent:
   system: Answer briefly.
 rollout:
@@ -22,16 +22,16 @@ algo:
   aggregation: token-mean
   keep: mixed
 optim:
-  learning_rate: 6e-5
+  learning_rate: 1e-4
   b1: 0.8
   b2: 0.95
   schedule: linear
-  decay_steps: 30
+  decay_steps: 20
   final_fraction: 0.2
 train:
-  steps: 30
+  steps: 20
   checkpoint_every: 20
   keep_checkpoints: 1
   episodes_every: 20
 eval:
-  episodes: 200
+  episodes: 128

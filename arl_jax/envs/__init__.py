@@ -14,7 +14,7 @@ from arl_jax.envs.recall import Recall
 from arl_jax.envs.registry import make, names, register
 from arl_jax.envs.shop import Shop
 from arl_jax.envs.sokoban import Sokoban
-from arl_jax.hosted import catalog as _catalog
+from arl_jax.suite import BUILT_IN as _HOSTED
 from arl_jax.text.grammar import Command, as_bytes
 from arl_jax.text.templates import Integer, Items, Repeat, Template, Words
 
@@ -29,8 +29,8 @@ register("mastermind-v0", Mastermind)
 register("recall-v0", Recall)
 register("shop-v0", Shop)
 register("sokoban-v0", Sokoban)
-for _name, _path in _catalog.BUILT_IN.items():
-  register(_name, f"arl_jax.hosted.{_path}")
+for _name, _path in _HOSTED.items():
+  register(_name, f"arl_jax.suite.{_path}")
 
 __all__ = [
   "Command",

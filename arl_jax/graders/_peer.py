@@ -16,11 +16,15 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-_SEQUENCES: dict[str, Any] = {x.__name__: x for x in (list, tuple, set, frozenset, collections.deque)}
+_SEQUENCES: dict[str, Any] = {
+  x.__name__: x for x in (list, tuple, set, frozenset, collections.deque)
+}
 _MAPPINGS: dict[str, Any] = {
   x.__name__: x for x in (collections.Counter, collections.OrderedDict, dict)
 }
-_TYPES: dict[str, Any] = {x.__name__: x for x in (bool, int, float, complex, str, bytes, type(None))}
+_TYPES: dict[str, Any] = {
+  x.__name__: x for x in (bool, int, float, complex, str, bytes, type(None))
+}
 _TYPES |= _SEQUENCES | _MAPPINGS
 _FROM_TEXT = {
   "decimal.Decimal": "",

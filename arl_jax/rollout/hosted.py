@@ -205,8 +205,7 @@ class HostedRollout:
       room = max(episodes[row].needs for row in active)
       context, written = sampler.turn(job.weights, context, orders, room)
       said = {
-        row: episodes[row].spoke(Written(*(x[row] for x in written)))
-        for row in active
+        row: episodes[row].spoke(Written(*(x[row] for x in written))) for row in active
       }
       answers = yield from ask({row: x for row, x in said.items() if x is not None})
       for row, answer in answers.items():

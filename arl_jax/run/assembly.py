@@ -47,6 +47,10 @@ _PATHS = (
   "algo.reward_model",
   "algo.process_reward_model",
 )
+_PATH_OPTIONS = {
+  *("path", "answers", "database", "database_dir", "repositories", "venv"),
+  *("model", "run", "user_model"),
+}
 
 
 class Parts(NamedTuple):
@@ -199,13 +203,15 @@ def microbatch_tokens(config: Config) -> int:
 
 
 def _with_whole_paths(options: dict[str, Any]) -> dict[str, Any]:
-  """For the option `path`, also of a mixture's members."""
+  """For the options that name a file or a folder, at any depth."""
   options = {
     name: _with_whole_paths(x) if isinstance(x, dict) else x
     for name, x in options.items()
   }
-  path = os.path.expanduser(str(options.get("path", "")))
-  return options | {"path": os.path.abspath(path)} if os.path.exists(path) else options
+  paths = {x: os.path.expanduser(str(options[x])) for x in _PATH_OPTIONS & {*options}}
+  return options | {
+    x: os.path.abspath(y) for x, y in paths.items() if os.path.exists(y)
+  }
 
 
 def _kernel(config: Config, mesh: Mesh) -> attention.Kernel:

@@ -13,9 +13,9 @@ import pytest
 import resources
 
 from arl_jax.errors import InfrastructureError, UsageError
-from arl_jax.hosted.alfworld import AlfWorld
-from arl_jax.hosted.alfworld_expert import TYPES
 from arl_jax.hosted.scripted import play
+from arl_jax.suite.adapters.alfworld import AlfWorld
+from arl_jax.suite.adapters.alfworld_expert import TYPES
 
 pytest.importorskip("textworld")
 pytest.importorskip("fast_downward")

@@ -6,7 +6,8 @@ import pytest
 import python_envs
 
 from arl_jax import UsageError, envs, testing
-from arl_jax.hosted import HostedEnv, Step, guess
+from arl_jax.hosted import HostedEnv, Step
+from arl_jax.suite import guess
 
 
 class Careless(guess.HostedGuess):

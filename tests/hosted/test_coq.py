@@ -8,9 +8,10 @@ import time
 import pytest
 
 from arl_jax.errors import InfrastructureError, UsageError
-from arl_jax.hosted import coq_lemmas, coq_tactics
-from arl_jax.hosted.coq import Coq
 from arl_jax.hosted.scripted import play
+from arl_jax.suite.coq import lemmas as coq_lemmas
+from arl_jax.suite.coq import tactics as coq_tactics
+from arl_jax.suite.coq.env import Coq
 
 pytestmark = [
   pytest.mark.xdist_group("coq"),

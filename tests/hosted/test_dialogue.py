@@ -10,10 +10,10 @@ import resources
 
 from arl_jax.errors import InfrastructureError, UsageError
 from arl_jax.graders.calls import gold_calls
-from arl_jax.hosted import withholding
-from arl_jax.hosted.dialogue import Dialogue
-from arl_jax.hosted.function_calls import FunctionCalls
 from arl_jax.hosted.scripted import play
+from arl_jax.suite.calls import withholding
+from arl_jax.suite.calls.dialogue import Dialogue
+from arl_jax.suite.calls.function_calls import FunctionCalls
 from arl_jax.tools import Call, write_calls
 
 CITY = {"type": "string", "description": "The town where the hotel is."}

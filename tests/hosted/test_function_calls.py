@@ -8,8 +8,8 @@ import resources
 
 from arl_jax.errors import UsageError
 from arl_jax.graders.calls import function_calls, gold_calls
-from arl_jax.hosted.function_calls import FunctionCalls
 from arl_jax.hosted.scripted import play
+from arl_jax.suite.calls.function_calls import FunctionCalls
 from arl_jax.tools import BadCall, Call, check_call, write_calls
 
 TYPES = {"city": "string", "days": "integer", "limit": "float", "rain": "boolean"}

@@ -6,8 +6,8 @@ import re
 import pytest
 
 from arl_jax.errors import UsageError
-from arl_jax.hosted.gym_text import Gem, GymText
 from arl_jax.hosted.scripted import play
+from arl_jax.suite.adapters.gym_text import Gem, GymText
 
 gymnasium = pytest.importorskip("gymnasium")
 needs_gem = pytest.mark.skipif(

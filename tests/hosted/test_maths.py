@@ -6,8 +6,8 @@ import pytest
 import resources
 
 from arl_jax.errors import UsageError
-from arl_jax.hosted.maths import Maths
 from arl_jax.hosted.scripted import play
+from arl_jax.suite.answers.maths import Maths
 from arl_jax.tools import Call, write_calls
 
 pytest.importorskip("math_verify")

@@ -11,11 +11,11 @@ import time
 import pytest
 
 from arl_jax.errors import InfrastructureError, UsageError
-from arl_jax.hosted import miniwob
-from arl_jax.hosted.miniwob import MiniWob
-from arl_jax.hosted.miniwob_experts import EXPERTS
-from arl_jax.hosted.miniwob_view import View
 from arl_jax.hosted.scripted import play
+from arl_jax.suite.miniwob import env as miniwob
+from arl_jax.suite.miniwob.env import MiniWob
+from arl_jax.suite.miniwob.experts import EXPERTS
+from arl_jax.suite.miniwob.view import View
 
 pytest.importorskip("miniwob")
 pytestmark = [

@@ -13,8 +13,8 @@ import pytest
 import resources
 
 from arl_jax.errors import InfrastructureError, UsageError
-from arl_jax.hosted.openenv import OpenEnv
 from arl_jax.hosted.scripted import play
+from arl_jax.suite.adapters.openenv import OpenEnv
 
 pytestmark = [
   pytest.mark.skipif(

@@ -8,8 +8,8 @@ import time
 import pytest
 
 from arl_jax.errors import InfrastructureError, UsageError
-from arl_jax.hosted.reasoning_gym import ReasoningGym
 from arl_jax.hosted.scripted import play
+from arl_jax.suite.adapters.reasoning_gym import ReasoningGym
 
 pytestmark = [
   pytest.mark.skipif(

@@ -9,8 +9,8 @@ import pytest
 
 from arl_jax import UsageError
 from arl_jax.errors import InfrastructureError
-from arl_jax.hosted.repository import Repository
 from arl_jax.hosted.scripted import play
+from arl_jax.suite.repository.env import Repository
 
 SHOWN = "from shop import total\n\ndef test_empty():\n  assert total([]) == 0\n"
 HIDDEN = """

@@ -12,10 +12,10 @@ import pytest
 import python_envs
 
 from arl_jax import UsageError
-from arl_jax.hosted import guess
 from arl_jax.learn import learner as learners
 from arl_jax.rollout import hosted
 from arl_jax.rollout.blank import Shape
+from arl_jax.suite import guess
 from arl_jax.trajectory import Ending, Source, Support
 
 pytestmark = pytest.mark.xdist_group("hosted_rollout")

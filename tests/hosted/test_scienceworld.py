@@ -5,8 +5,8 @@ import shutil
 import pytest
 
 from arl_jax.errors import InfrastructureError, UsageError
-from arl_jax.hosted.scienceworld import ScienceWorld
 from arl_jax.hosted.scripted import play
+from arl_jax.suite.adapters.scienceworld import ScienceWorld
 
 pytest.importorskip("scienceworld")
 pytestmark = [

@@ -9,7 +9,7 @@ import resources
 from arl_jax.errors import InfrastructureError, UsageError
 from arl_jax.graders.sql import Database, QueryError
 from arl_jax.hosted.scripted import play
-from arl_jax.hosted.sql import Sql
+from arl_jax.suite.answers.sql import Sql
 
 GOLD = "SELECT name FROM pets WHERE age > 2"
 TASKS = f"db,question,sql\nzoo,Who is over two?,{GOLD}\n"

@@ -13,7 +13,7 @@ import resources
 from arl_jax import consult
 from arl_jax.errors import InfrastructureError, UsageError
 from arl_jax.hosted.scripted import play
-from arl_jax.hosted.tasks import Tasks
+from arl_jax.suite.answers.tasks import Tasks
 from arl_jax.tools import Call, write_calls
 
 TASK = {"prompt": "What is 1 + 2?", "answer": "3"}

@@ -10,7 +10,7 @@ import resources
 
 from arl_jax.errors import InfrastructureError, UsageError
 from arl_jax.hosted.scripted import play
-from arl_jax.hosted.wiki_search import WikiSearch
+from arl_jax.suite.search.env import WikiSearch
 
 MILL = ["Oak Mill", ["Oak Mill is a mill.", " Ann Lée built it."]]
 ANN = ["Ann Lée", ["Ann Lée was born in Port Vale."]]

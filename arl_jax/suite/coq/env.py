@@ -8,9 +8,11 @@ from typing import Any
 
 from arl_jax import imports, sandbox
 from arl_jax.errors import InfrastructureError, UsageError
-from arl_jax.hosted import coq_lemmas, coq_source, coq_tactics
 from arl_jax.hosted.base import HostedEnv, Step, Task, column
-from arl_jax.hosted.coq_session import Goal, Rejected, Session, Stopped
+from arl_jax.suite.coq import lemmas as coq_lemmas
+from arl_jax.suite.coq import source as coq_source
+from arl_jax.suite.coq import tactics as coq_tactics
+from arl_jax.suite.coq.session import Goal, Rejected, Session, Stopped
 
 _SETUP_SECONDS = 60
 _GRACE_SECONDS = 3

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from arl_jax.errors import InfrastructureError
 from arl_jax.hosted.base import Task
-from arl_jax.hosted.workspace import Files, Lost, Refused, Workspace
+from arl_jax.suite.repository.workspace import Files, Lost, Refused, Workspace
 
 _CONTROLS = (
   *("conftest*", "sitecustomize*", "usercustomize*", "test_*.py", "*_test.py"),

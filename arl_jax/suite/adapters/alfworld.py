@@ -9,8 +9,8 @@ from typing import Any
 
 from arl_jax import imports
 from arl_jax.errors import InfrastructureError, UsageError, unknown
-from arl_jax.hosted import adapters, alfworld_expert
 from arl_jax.hosted.base import HostedEnv, Step, Task
+from arl_jax.suite.adapters import alfworld_expert, shared
 
 _RULES = (
   "Reply with one command: go to R, open R, take X from R, {put}, clean X with R, "
@@ -36,7 +36,7 @@ class AlfWorld(HostedEnv):
   def __init__(self, task_types: list[str] = [], max_turns: int = 50):  # noqa: B006
     imports.require("textworld", "alfworld")
     imports.require("fast_downward", "alfworld")
-    adapters.check_at_least(1, max_turns=max_turns)
+    shared.check_at_least(1, max_turns=max_turns)
     known = list(alfworld_expert.TYPES.values())
     for name in task_types:
       if name not in known:
@@ -77,7 +77,7 @@ class AlfWorld(HostedEnv):
     return task["test"]
 
   def reset(self, task: Task, seed: int) -> str:
-    from arl_jax.hosted.alfworld_game import Game
+    from arl_jax.suite.adapters.alfworld_game import Game
 
     self._game = self._game or Game()
     try:
@@ -87,7 +87,7 @@ class AlfWorld(HostedEnv):
     return f"{_RULES.format(put=task['put'])}\n{text}"
 
   def step(self, action: str) -> Step:
-    command = adapters.command(action)
+    command = shared.command(action)
     spellings = [command]
     if put := _PUT.fullmatch(command):
       spellings += [put.expand(r"put \1 in/on \2"), put.expand(r"move \1 to \2")]

@@ -9,8 +9,8 @@ from typing import Any
 
 from arl_jax import imports, sandbox
 from arl_jax.errors import InfrastructureError, UsageError, unknown
-from arl_jax.hosted import adapters
 from arl_jax.hosted.base import HostedEnv, Step, Task
+from arl_jax.suite.adapters import shared
 
 _RULES = "Put your final answer between <answer> and </answer>."
 _MAX_ANSWER = 10_000
@@ -56,7 +56,7 @@ class ReasoningGym(HostedEnv):
       raise UsageError(f"seconds must be above 0 and at most 60, not {seconds}.")
     self._datasets, self._config = datasets, config
     self._partial_credit, self._seconds = partial_credit, seconds
-    self._seeds = adapters.seeds(train_tasks, test_tasks)
+    self._seeds = shared.seeds(train_tasks, test_tasks)
     self._server: sandbox.Process | None = None
 
   def generate(self, test: bool) -> Sequence[Task]:

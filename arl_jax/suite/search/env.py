@@ -7,9 +7,9 @@ from typing import Any
 from arl_jax import imports
 from arl_jax.errors import UsageError, unknown
 from arl_jax.graders.text import exact_match, f1
-from arl_jax.hosted import wiki_index
 from arl_jax.hosted.base import HostedEnv, Step, Task, column
-from arl_jax.hosted.wiki_index import Index, Paragraph
+from arl_jax.suite.search import index as wiki_index
+from arl_jax.suite.search.index import Index, Paragraph
 
 _RULES = """\
 Search the encyclopedia, then answer the question. Reply with one command:

@@ -8,8 +8,8 @@ from typing import Any
 
 from arl_jax import imports
 from arl_jax.errors import InfrastructureError, UsageError, unknown
-from arl_jax.hosted import adapters
 from arl_jax.hosted.base import HostedEnv, Step, Task
+from arl_jax.suite.adapters import shared
 
 _SCHEMES = {"http": "ws", "https": "wss", "ws": "ws", "wss": "wss"}
 _MAX_REPLY = 2**26  # Observations may carry screenshots.
@@ -48,15 +48,15 @@ class OpenEnv(HostedEnv):
     max_turns: int = 20,
   ):
     imports.require("websockets", "openenv")
-    adapters.check_at_least(1, max_turns=max_turns, reset_timeout=reset_timeout)
-    adapters.check_at_least(50, max_chars=max_chars)
+    shared.check_at_least(1, max_turns=max_turns, reset_timeout=reset_timeout)
+    shared.check_at_least(50, max_chars=max_chars)
     self.max_turns = max_turns
     self._url, self._host = _session_url(url)
     self._action_field, self._fields = action_field, observation_fields
     self._legal_field, self._instructions = legal_field, instructions
     self._success_return, self._max_chars = success_return, max_chars
     self._reset_timeout = reset_timeout
-    self._seeds = adapters.seeds(train_tasks, test_tasks)
+    self._seeds = shared.seeds(train_tasks, test_tasks)
     self._legal: list[str] = []
     self._socket: Any = None
     self._open = contextlib.ExitStack()
@@ -157,7 +157,7 @@ class OpenEnv(HostedEnv):
   def _refused(self, error: Mapping[str, Any]) -> Step:
     """The step in which the server answered an action with an error."""
     if error.get("code") == "EXECUTION_ERROR":
-      text = adapters.clip(f"Error: {error.get('message')}", self._max_chars)
+      text = shared.clip(f"Error: {error.get('message')}", self._max_chars)
       return Step(text, info={"valid": False})
     if error.get("code") != "VALIDATION_ERROR":
       raise self._fault(error.get("message"))
@@ -166,7 +166,7 @@ class OpenEnv(HostedEnv):
     misnamed = any(x["type"] in ("missing", "extra_forbidden") for x in faults)
     if self._action_field and misnamed:
       raise self._fault(f"action_field does not fit its actions ({text})")
-    text = adapters.clip(f"Invalid action. {text}", self._max_chars)
+    text = shared.clip(f"Invalid action. {text}", self._max_chars)
     return Step(text, info={"valid": False})
 
   def _fault(self, cause: object) -> InfrastructureError:
@@ -187,7 +187,7 @@ class OpenEnv(HostedEnv):
       for name in names
       if (value := observation[name]) not in (None, "")
     ]
-    return adapters.clip("\n".join(lines), self._max_chars)
+    return shared.clip("\n".join(lines), self._max_chars)
 
 
 def _session_url(url: str) -> tuple[str, str]:

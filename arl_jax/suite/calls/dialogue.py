@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 
 from arl_jax import consult
 from arl_jax.errors import UsageError
-from arl_jax.hosted import withholding
 from arl_jax.hosted.base import Step, Task
-from arl_jax.hosted.function_calls import FunctionCalls
-from arl_jax.hosted.tasks import checked_turns
+from arl_jax.suite.answers.tasks import checked_turns
+from arl_jax.suite.calls import withholding
+from arl_jax.suite.calls.function_calls import FunctionCalls
 from arl_jax.tools.definition import clip
 
 _RULES = (

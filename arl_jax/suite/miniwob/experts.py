@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 
-from arl_jax.hosted.miniwob_view import View
+from arl_jax.suite.miniwob.view import View
 
 Fields = Mapping[str, str]
 """The parts of an instruction, as MiniWoB++ names them."""

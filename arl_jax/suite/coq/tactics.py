@@ -2,7 +2,7 @@
 
 import re
 
-from arl_jax.hosted.coq_session import Goal
+from arl_jax.suite.coq.session import Goal
 
 MAX_LENGTH = 500
 _MAX_OFFERED = 300

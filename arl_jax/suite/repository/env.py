@@ -11,10 +11,10 @@ from typing import Any
 
 from arl_jax import imports, sandbox
 from arl_jax.errors import InfrastructureError, UsageError
-from arl_jax.hosted import bugs, patches, workspace
 from arl_jax.hosted.base import HostedEnv, Step, Task, column
-from arl_jax.hosted.workspace import Lost, Refused, Workspace
 from arl_jax.sandbox.commands import shorten
+from arl_jax.suite.repository import bugs, patches, workspace
+from arl_jax.suite.repository.workspace import Lost, Refused, Workspace
 
 _RULES = """Fix the issue in this repository. Reply with one command:
 a shell command, such as: cat -n FILE

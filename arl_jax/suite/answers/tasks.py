@@ -5,7 +5,7 @@ from typing import Any
 
 from arl_jax.errors import InfrastructureError, UsageError
 from arl_jax.hosted.base import HostedEnv, Step, Task, column
-from arl_jax.hosted.grading import Grader
+from arl_jax.suite.answers.grading import Grader
 from arl_jax.tools import Toolbox
 
 

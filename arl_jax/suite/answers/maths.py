@@ -7,7 +7,7 @@ from typing import Any
 from arl_jax import sandbox
 from arl_jax.errors import UsageError
 from arl_jax.hosted.base import Step, Task, column
-from arl_jax.hosted.tasks import Tasks, checked_turns
+from arl_jax.suite.answers.tasks import Tasks, checked_turns
 from arl_jax.tools import Call, write_calls
 
 _NOTE = re.compile(r"<<([^<>=]*)=?[^<>]*>>")

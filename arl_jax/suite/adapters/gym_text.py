@@ -9,8 +9,8 @@ from unittest import mock
 
 from arl_jax import imports
 from arl_jax.errors import UsageError, unknown
-from arl_jax.hosted import adapters
 from arl_jax.hosted.base import HostedEnv, Step, Task, column
+from arl_jax.suite.adapters import shared
 
 # These run the model's text as code, outside the sandbox.
 _GEM_REFUSED = {
@@ -55,14 +55,14 @@ class GymText(HostedEnv):
       raise UsageError("Name the environment to play in the option id.")
     if legal_key and commands:
       raise UsageError("Give either legal_key or commands, not both.")
-    adapters.check_at_least(1, max_turns=max_turns)
-    adapters.check_at_least(50, max_chars=max_chars)
+    shared.check_at_least(1, max_turns=max_turns)
+    shared.check_at_least(50, max_chars=max_chars)
     self.max_turns = max_turns
     self._id, self._kwargs, self._instructions = id, kwargs, instructions
     self._observation_key, self._legal_key = observation_key, legal_key
     self._legal = list(commands)
     self._success_return, self._max_chars = success_return, max_chars
-    self._seeds = adapters.seeds(train_tasks, test_tasks)
+    self._seeds = shared.seeds(train_tasks, test_tasks)
     self._env: Any = None
 
   def generate(self, test: bool) -> Sequence[Task]:
@@ -130,7 +130,7 @@ class GymText(HostedEnv):
       if self._legal_key not in info:
         raise unknown("legal_key", self._legal_key, info)
       self._legal = [str(x) for x in info[self._legal_key]]
-    return adapters.clip(observation, self._max_chars)
+    return shared.clip(observation, self._max_chars)
 
   def _require(self) -> None:
     imports.require("gymnasium", "gymnasium")

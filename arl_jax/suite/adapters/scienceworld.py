@@ -13,8 +13,8 @@ from unittest import mock
 
 from arl_jax import imports
 from arl_jax.errors import InfrastructureError, UsageError, unknown
-from arl_jax.hosted import adapters
 from arl_jax.hosted.base import HostedEnv, Step, Task
+from arl_jax.suite.adapters import shared
 
 _RULES = (
   "Reply with one command, such as: look around, go to ROOM, open X, pick up X, "
@@ -61,8 +61,8 @@ class ScienceWorld(HostedEnv):
     imports.program("java", "default-jre-headless")
     from scienceworld.constants import ID2TASK
 
-    adapters.check_at_least(1, max_turns=max_turns)
-    adapters.check_at_least(50, max_commands=max_commands, max_chars=max_chars)
+    shared.check_at_least(1, max_turns=max_turns)
+    shared.check_at_least(50, max_commands=max_commands, max_chars=max_chars)
     self._known = list(ID2TASK.values())
     self._simplifications = ",".join(simplifications)
     for name in simplifications:
@@ -95,7 +95,7 @@ class ScienceWorld(HostedEnv):
     return f"{_RULES}\n{self._tidy(room)}\n{self._goal}"
 
   def step(self, action: str) -> Step:
-    self._said.append(adapters.command(action))
+    self._said.append(shared.command(action))
     # The package's own step also lists every valid command, which takes far longer.
     with self._running() as simulator:
       text = simulator.server.step(self._said[-1])
@@ -140,7 +140,7 @@ class ScienceWorld(HostedEnv):
           simulator.server.step(said)
     left = collections.deque(self._gold)
     for said in self._said:
-      if left and said == adapters.command(left[0]):
+      if left and said == shared.command(left[0]):
         left.popleft()
     return left[0] if left else "wait1"
 
@@ -205,4 +205,4 @@ class ScienceWorld(HostedEnv):
 
   def _tidy(self, text: str) -> str:
     text = re.sub(r"\s*\n\s*", "\n", text.strip()).replace("\t", " ")
-    return adapters.clip(text, self._max_chars)
+    return shared.clip(text, self._max_chars)

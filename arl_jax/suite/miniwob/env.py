@@ -12,9 +12,9 @@ from typing import Any
 from arl_jax import imports
 from arl_jax.errors import InfrastructureError, UsageError, unknown
 from arl_jax.hosted.base import HostedEnv, Step, Task, column
-from arl_jax.hosted.miniwob_browser import Browser
-from arl_jax.hosted.miniwob_experts import EXPERTS
-from arl_jax.hosted.miniwob_view import MAX_COMMANDS, View
+from arl_jax.suite.miniwob.browser import Browser
+from arl_jax.suite.miniwob.experts import EXPERTS
+from arl_jax.suite.miniwob.view import MAX_COMMANDS, View
 
 _PAGES = ("click-button", "click-link", "click-option", "enter-text", "login-user")
 _FIRST_TEST_SEED = 1_000_000

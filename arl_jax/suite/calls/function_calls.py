@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from arl_jax.graders.calls import function_calls, gold_calls
-from arl_jax.hosted import bfcl
 from arl_jax.hosted.base import HostedEnv, Step, Task
-from arl_jax.hosted.tasks import checked_turns
+from arl_jax.suite.answers.tasks import checked_turns
+from arl_jax.suite.calls import bfcl
 from arl_jax.tools import BadCall, Reply, check_call, parse_calls, write_calls
 
 

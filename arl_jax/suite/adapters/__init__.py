@@ -1,0 +1,1 @@
+"""Other projects' simulators and environments."""

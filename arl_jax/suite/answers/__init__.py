@@ -1,0 +1,1 @@
+"""Tasks from a file that end in one graded answer."""

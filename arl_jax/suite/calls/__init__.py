@@ -1,0 +1,1 @@
+"""Function calling, on BFCL."""

@@ -1,0 +1,1 @@
+"""Formal proof in Coq."""

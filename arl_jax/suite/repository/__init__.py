@@ -1,0 +1,1 @@
+"""Software engineering in a git repository."""
