@@ -4,6 +4,7 @@ import http.client
 import json
 import math
 import os
+import re
 import time
 import urllib.error
 import urllib.parse
@@ -18,6 +19,7 @@ KEY = "ARL_JAX_API_KEY"
 TIMEOUT = "ARL_JAX_API_TIMEOUT"
 # Under a step's own time limit, so that a silent server is not blamed on the agent.
 _SECONDS = 20.0
+_TOO_LONG = re.compile("context|too long", re.IGNORECASE)
 _PAUSES = (0.0, 0.25, 0.5, 1.0)
 _MOST_BYTES = 2**20
 
@@ -59,6 +61,9 @@ def complete(url: str, messages: Sequence[Mapping[str, str]], **settings: Any) -
         f"{address} does not serve {name or 'a model'} ({trouble}). Give the server's "
         "final address and the model's name, as in http://HOST/v1#NAME."
       )
+    if status == 413 or (status in (400, 422) and _TOO_LONG.search(trouble)):
+      # Left out of the loss, long replies would escape being judged.
+      raise ValueError(f"{address} finds the request too long: {trouble}")
     if status < 500 and status not in (408, 429):
       break
   raise InfrastructureError(f"{address} gave no reply: {trouble}")

@@ -83,12 +83,12 @@ class Meeting(HostedEnv):
 
 
 class Coin(HostedEnv):
-  """Call the task's side. A share of the steps raise an error or end the process."""
+  """Call the task's side. A share of the steps raise, end the process or hang."""
 
   max_turns = 2
 
-  def __init__(self, faults: float = 0.0, log: str = ""):
-    self.faults, self.log = faults, log
+  def __init__(self, faults: float = 0.0, hangs: float = 0.0, log: str = ""):
+    self.faults, self.hangs, self.log = faults, hangs, log
 
   def generate(self, test):
     return [{"side": "ab"[i % 2], "number": 2 * i + test} for i in range(8)]
@@ -106,6 +106,7 @@ class Coin(HostedEnv):
   def step(self, action):
     if self.rng.random() < self.faults:
       self.rng.choice([lambda: 1 / 0, lambda: os._exit(1)])()
+    time.sleep(600 * (self.rng.random() < self.hangs))
     return Step("No.", float(action == self.side), action == self.side)
 
   def expert(self):

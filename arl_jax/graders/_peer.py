@@ -37,9 +37,10 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
   x.__name__: x  # type: ignore[misc]
   for x in (getattr, setattr, iter, next, len, str, repr, bool, int, float)
 }
+_ARITHMETIC = ("add", "sub", "mul", "truediv")
 _OPERATIONS |= {
   name: getattr(operator, name)
-  for name in ("call", "getitem", "setitem", "add", "sub", "mul", "truediv", "neg")
+  for name in ("call", "getitem", "setitem", "neg", *_ARITHMETIC)
 }
 
 
@@ -56,7 +57,13 @@ class Remote:
 
 
 def _forward(name: str) -> Callable[..., Any]:
-  return lambda self, /, *args, **kwargs: self._peer.ask(name, self, *args, **kwargs)
+  def forwarded(self: Remote, /, *args: Any, **kwargs: Any) -> Any:
+    # In `abs(f(x) - expected) < 1e-6`, the solution must not decide the difference.
+    if name in _ARITHMETIC and not isinstance(args[0], Remote):
+      return NotImplemented
+    return self._peer.ask(name, self, *args, **kwargs)
+
+  return forwarded
 
 
 for _name in _OPERATIONS.keys() - {"getattr"}:

@@ -2,6 +2,7 @@
 
 import abc
 import json
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -101,7 +102,7 @@ class HostedEnv(abc.ABC):
     """What equal tasks share. It decides the split, and finds leaks across it."""
     if isinstance(prompt := task.get("prompt"), str):
       return prompt
-    return json.dumps(task, sort_keys=True, default=str)
+    return as_text(task)
 
   def held_out(self, task: Task) -> bool | None:
     """Whether a task is for testing, if the benchmark says; else a hash decides."""
@@ -110,6 +111,27 @@ class HostedEnv(abc.ABC):
   def texts(self) -> Iterable[str]:
     """Text with its usual words, for the tokenizer of a model trained from scratch."""
     return ()
+
+
+def as_text(task: Task) -> str:
+  """A task as the same text in every process, and wherever its files lie.
+
+  >>> print(as_text({"file": "/data/pets/pets.sqlite", "words": {"b", "a"}}))
+  {"file": "pets/pets.sqlite", "words": ["a", "b"]}
+  """
+
+  def plain(x: Any) -> Any:
+    return sorted(map(str, x)) if isinstance(x, set | frozenset) else str(x)
+
+  def moved(x: Any) -> Any:
+    is_file = isinstance(x, str) and os.path.isabs(x) and os.path.exists(x)
+    return "/".join(x.split(os.sep)[-2:]) if is_file else x
+
+  try:
+    values = {key: moved(x) for key, x in task.items()}
+    return json.dumps(values, sort_keys=True, default=plain)
+  except TypeError as error:
+    raise UsageError(f"A task's dicts need text as their keys: {error}.") from None
 
 
 def column(row: Mapping[str, Any], name: str, *aliases: str) -> Any:

@@ -1,14 +1,14 @@
 """A run's tasks, on the two sides of the split."""
 
+import contextlib
 import functools
-import json
 import zlib
 from collections.abc import Sequence
 
 from arl_jax.data import order
 from arl_jax.data.config import TasksConfig
 from arl_jax.errors import UsageError
-from arl_jax.hosted.base import HostedEnv, Task
+from arl_jax.hosted.base import HostedEnv, Task, as_text
 
 
 class TaskSet:
@@ -30,15 +30,22 @@ class TaskSet:
   @functools.cached_property
   def fingerprint(self) -> int:
     """A hash of the training tasks, in their order."""
-    return zlib.crc32(json.dumps(list(self.train), default=str).encode())
+    return zlib.crc32("".join(map(as_text, self.train)).encode())
 
   def hash(self, task: Task) -> int:
     """A uint32 that equal tasks share."""
     return order.digest(self._identity(task))
 
-  def leaked(self) -> list[str]:
-    """The identities of the test tasks that also occur in training."""
+  def leaked(self, trained_on: TasksConfig | None = None) -> list[str]:
+    """The test tasks that also occur in training, by their identities.
+
+    Args:
+      trained_on: The tasks that a run had, which count too if they are still there.
+    """
     trained = set(map(self._identity, self._sides[0]))
+    if trained_on and trained_on != self._config:
+      with contextlib.suppress(UsageError):
+        trained.update(map(self._identity, TaskSet(self._env, trained_on).train))
     return [x for x in map(self._identity, self._sides[1]) if x in trained]
 
   def describe(self) -> str:

@@ -70,7 +70,10 @@ class Course:
     """What is carried once this batch has been played."""
     settings, carried = self._settings, dict(carried)
     groups = len(trajectory.prefixes.length)
-    success = trajectory.episodes.success.reshape(groups, -1).mean(1)
+    won, counted = trajectory.episodes.success, trajectory.episodes.counted
+    success = won.reshape(groups, -1).sum(1) / counted.reshape(groups, -1).sum(1).clip(
+      1
+    )
     first = jax.tree.map(lambda x: x[:: len(x) // groups], trajectory.episodes)
     fresh = jnp.ones(groups, bool)
     if "score" in carried:

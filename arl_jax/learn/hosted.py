@@ -73,9 +73,13 @@ class HostedLearner(Learner):
     self._flights = {
       i: self._flights.get(i) or _Flight(step, self._start(state, i, 0)) for i in wanted
     }
-    while (batch := self._flights[step].batch) is None:
-      for flight in self._flights.values():
-        flight.go_on()
+    try:
+      # At least one round, so that the others' environments work during the update.
+      while (batch := self._round(step)) is None:
+        pass
+    except BaseException:
+      self._flights.clear()  # An interrupted one cannot go on.
+      raise
     staleness = step - self._flights.pop(step).version
     trajectory, measured = self._filled(state, batch)
     if self._algorithm.replay_groups:
@@ -85,8 +89,8 @@ class HostedLearner(Learner):
     return (trajectory,), measured | ({"logprob_gap": np.nan} if staleness else {})
 
   def inputs(self, step: int, seed: int) -> tuple[Trajectory]:
-    """A blank batch of the largest shape. Real ones come from `feed`."""
-    return (jax.device_get(self.play.blank()),)
+    """The shapes of the largest batch. Real ones come from `feed`."""
+    return (jax.eval_shape(self.play.blank),)
 
   def check_resumed(self, state: State) -> None:
     if int(state.carried["tasks"]) != self.play.env.tasks.fingerprint:
@@ -121,6 +125,12 @@ class HostedLearner(Learner):
 
   def _carried(self) -> dict[str, Any]:
     return super()._carried() | {"tasks": jnp.uint32(self.play.env.tasks.fingerprint)}
+
+  def _round(self, step: int) -> Batch | None:
+    """Gives each batch in play one turn. Returns this step's, once it is whole."""
+    for flight in self._flights.values():
+      flight.go_on()
+    return self._flights[step].batch
 
   def _start(self, state: State, step: int, round_: int) -> Pausing[Batch]:
     """A batch for `step`. It reads the state now, since an update uses that up."""

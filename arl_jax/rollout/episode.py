@@ -113,7 +113,10 @@ class Episode:
 
   def heard(self, answer: Seen | Fault) -> None:
     """Takes the environment's answer to the command."""
-    seen = answer if isinstance(answer, Seen) else Seen("", valid=False)
+    if isinstance(answer, Seen):
+      seen = answer
+    else:
+      seen = Seen("", valid=answer.kind == worker.INFRASTRUCTURE)
     self.turns.append(Turn(self._state, self._exhausted, seen))
     if isinstance(answer, Fault):
       self._fail(answer)
@@ -125,7 +128,10 @@ class Episode:
       self.ending = Ending.TURN_LIMIT
     else:
       self._offer(seen)
-      self.unread = self._rules.framing.later(seen.text, self._tools, seen.from_tool)
+      room = self._window.room(self._reply, self._longest_action)
+      self.unread = self._rules.framing.later(
+        seen.text, self._tools, seen.from_tool, room
+      )
       if kept := self._window.advance(self._reply, self.unread, self._longest_action):
         self.fresh, self.unread = True, self.first[self._shared :] + kept
 

@@ -8,6 +8,7 @@ every run.
 import collections
 import functools
 import itertools
+import math
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -15,6 +16,7 @@ import jax
 import numpy as np
 from absl import logging
 
+from arl_jax import sharding
 from arl_jax.data.layouts import shared_start
 from arl_jax.errors import UsageError
 from arl_jax.hosted.base import HostedEnv
@@ -93,10 +95,10 @@ class HostedRollout:
     framing = Framing(actions.chat, actions.config.note, config.observation_tokens)
     self._rules = Rules(actions, framing, config, self.longest, env.max_turns)
     self._most = Shape(self.longest, self.longest, min(config.contexts, env.max_turns))
-    self._lanes, self._part = _lanes(config)
+    self._lanes, self._part = _lanes(config, sharding.shards(policy.mesh, "batch"))
     self._keys = jax.jit(self._key_data)
     self._reported: set[str] = set()
-    self._may_lose = 1
+    self._lost, self._proven = 0, False
 
   def workers(self) -> Workers:
     """Processes for one batch at a time. The caller closes them."""
@@ -139,6 +141,7 @@ class HostedRollout:
     yield from interleaved(map(lane, range(self._lanes)))
     prefixes = [x for first in parts for x in played[first][0]]
     episodes = [x for first in parts for x in played[first][1]]
+    self._proven |= weights.version > 0 and not test  # By the steps before a resume.
     faults = self._count_faults(episodes[: len(tasks) * config.group_size])
     trajectory = self._zeros(tables.shape_for(prefixes, episodes, self._most))
     tables.fill(
@@ -152,23 +155,24 @@ class HostedRollout:
       facts.task[mine], facts.task_seed[mine] = taskset.hash(task), (place, 1 + test)
     return Batch(trajectory, faults)
 
-  def blank(self, shape: Shape | None = None) -> Trajectory:
-    """A batch in which nothing has been played; by default of the largest shape."""
+  def blank(self, shape: Shape | None = None, more: Iterable[str] = ()) -> Trajectory:
+    """A batch with nothing played, and `more` rewards; by default the largest."""
     return blank(
       self.config,
       shape or self._most,
       turns=self.env.max_turns,
       choices=self.policy.actions.width,
-      rewards=["task", "invalid", *self.env.reward.components],
+      rewards=["task", "invalid", *self.env.reward.components, *more],
       costs=["tool_calls"],
     )
 
   def resized(self, trajectory: Trajectory, shape: Shape | None = None) -> Trajectory:
     """A batch in a larger shape; by default the largest."""
-    return tables.copy_into(self._zeros(shape), jax.device_get(trajectory))
+    zeros = self._zeros(shape, *trajectory.turns.rewards)
+    return tables.copy_into(zeros, jax.device_get(trajectory))
 
-  def _zeros(self, shape: Shape | None) -> Any:
-    return tables.zeros(functools.partial(self.blank, shape))
+  def _zeros(self, shape: Shape | None, *rewards: str) -> Any:
+    return tables.zeros(functools.partial(self.blank, shape, rewards))
 
   def _play(
     self, job: _Job, lane: int, first: int
@@ -239,8 +243,8 @@ class HostedRollout:
     faults = [x.fault for x in episodes if x.fault]
     counts = collections.Counter(x.kind for x in faults)
     lost = counts[INFRASTRUCTURE] + counts[TOO_LONG] == len(episodes)
-    self._may_lose = self._may_lose - 1 if lost else _LOST_BATCHES
-    if self._may_lose <= 0:
+    self._lost, self._proven = (self._lost + 1) * lost, self._proven or not lost
+    if self._lost >= _LOST_BATCHES or not self._proven:
       raise UsageError(f"No episode of a batch could be played. {faults[0].detail}")
     for kind, detail in faults:
       if kind not in self._reported:
@@ -300,7 +304,7 @@ def _padded(rows: Sequence[Sequence[int]], size: int) -> tuple[Any, Any]:
   return ids, np.array(list(map(len, rows)), np.int32)
 
 
-def _lanes(config: RolloutConfig) -> tuple[int, int]:
+def _lanes(config: RolloutConfig, shards: int) -> tuple[int, int]:
   """How many parts of a batch are played at once, and the groups in a part."""
   at_once = config.groups
   if config.workers:
@@ -310,6 +314,9 @@ def _lanes(config: RolloutConfig) -> tuple[int, int]:
       f"A group's {config.group_size} episodes are played at once. Raise "
       "--rollout.workers to that, or lower --rollout.group_size."
     )
-  most = max(1, at_once // config.cohorts)
-  part = max(n for n in range(1, most + 1) if config.groups % n == 0)
+  # Parts that the mesh can split come first, and then those near the wanted size.
+  part = min(
+    (n for n in range(1, at_once + 1) if config.groups % n == 0),
+    key=lambda n: (n % shards > 0, abs(math.log(n * config.cohorts / at_once))),
+  )
   return at_once // part, part

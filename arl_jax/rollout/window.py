@@ -22,6 +22,10 @@ class Window:
     self._left = config.contexts - 1
     self._turns = collections.deque[list[int]](maxlen=config.kept_turns)
 
+  def room(self, reply: list[int], action: int) -> int:
+    """The longest observation that a fresh context could hold; 0 if none is left."""
+    return (self._size - self._first - len(reply) - action) * bool(self._left)
+
   def advance(
     self, reply: list[int], observation: list[int], action: int
   ) -> list[int] | None:

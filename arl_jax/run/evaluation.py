@@ -14,6 +14,7 @@ import tqdm
 from arl_jax import sharding
 from arl_jax.errors import UsageError
 from arl_jax.learn.fitting import Fitter
+from arl_jax.policy.menu import MenuActions
 from arl_jax.rollout.hosted import Setting
 from arl_jax.run import assembly, intervals, machine, trained
 from arl_jax.run.sources import FORMAT_VERSION
@@ -126,7 +127,9 @@ def _play(run: Trained) -> tuple[list[Result], Result]:
     "seed": config.eval.seed,
   }
   if isinstance(env, Setting):
-    about["leaked_tasks"] = len(env.tasks.leaked())
+    about["leaked_tasks"] = len(env.tasks.leaked(run.folder.config({}).tasks))
+    if not isinstance(trials.parts.origin.policy.actions, MenuActions):
+      about["commands"] = "free"
     about["won"] = "".join(map(str, won.astype(int)))
   return results, about
 

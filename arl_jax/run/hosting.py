@@ -93,15 +93,15 @@ def encoded(config: Config, policy: Policy, played: Sequence[Played]) -> list[En
   for episode in played:
     first = framing.first(episode.first, episode.tools)
     window, ids, marked = Window(len(first), size, limits), first, [False] * len(first)
-    for turn, (said, step) in enumerate(zip(episode.said, episode.steps, strict=True)):
-      reply = framing.reply(no_thought + said + end)
-      if len(ids) + len(reply) > size:
-        break
+    replies = [framing.reply(no_thought + said + end) for said in episode.said]
+    for turn, (reply, step) in enumerate(zip(replies, episode.steps, strict=True), 1):
       ids, marked = ids + reply, marked + [True] * len(reply)
-      if turn + 1 == len(episode.said):
+      if turn == len(replies):
         break
-      seen = framing.later(step.text, episode.tools, bool(step.info.get("from_tool")))
-      if kept := window.advance(reply, seen, policy.actions.longest):
+      action = max(policy.actions.longest, len(replies[turn]))
+      from_tool, room = bool(step.info.get("from_tool")), window.room(reply, action)
+      seen = framing.later(step.text, episode.tools, from_tool, room)
+      if kept := window.advance(reply, seen, action):
         contexts.append(Encoded(ids, marked))
         ids, marked, seen = first, [False] * len(first), kept
       ids, marked = ids + seen, marked + [False] * len(seen)

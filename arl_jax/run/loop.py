@@ -48,7 +48,8 @@ def train(config: Config) -> State:
       "another --workdir."
     )
   if resumes or (stored is not None and metrics.read(folder, 1)):
-    folder.check_same(config, folders.UPKEEP)
+    fixed = ["rollout.choices"] * bool(config.algo.replay_groups)  # Its buffer's width.
+    folder.check_same(config, tuple(x for x in folders.UPKEEP if x not in fixed))
   saved = folder.local / folders.MODEL
   learner, parts = assembly.assemble(config, saved if resumes else None)
   if config.demos.steps and not resumes:

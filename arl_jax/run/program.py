@@ -65,6 +65,8 @@ class Program:
 
   def _everywhere(self, inputs: Any) -> Any:
     everywhere = sharding.named(self._learner.policy.mesh)
+    if any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(inputs)):
+      return sharding.placed(inputs, jax.tree.broadcast(everywhere, inputs))
     return jax.make_array_from_process_local_data(everywhere, inputs)
 
 

@@ -42,6 +42,8 @@ class Trials:
       self.count = min(self.count, len(env.tasks.test))
       groups = min(self.count, config.rollout.groups * config.rollout.group_size)
       groups = min(groups, config.rollout.workers * jax.process_count() or groups)
+      shards = sharding.shards(policy.mesh, "batch")
+      groups = groups - groups % shards or groups
     else:
       groups = self._compiled_groups()
     batch = dataclasses.replace(config.rollout, groups=groups, group_size=1)

@@ -11,6 +11,7 @@ from arl_jax.text.chat import Chat
 Tools = Sequence[Mapping[str, Any]]
 
 _CUT = "\n[...]\n"
+_FEWEST = 8  # Fewer tokens of a message say nothing.
 _CHARACTERS_PER_TOKEN = 32  # No more than this is worth encoding.
 _HOW_TO_CALL = (
   'Call one as <tool_call>{"name": NAME, "arguments": {...}}</tool_call>\n\n'
@@ -39,15 +40,22 @@ class Framing:
     frame = self._frames(json.dumps(tools))[0]
     return frame.before + self._encode(frame.lead + self._note + text) + frame.after
 
-  def later(self, text: str, tools: Tools, from_tool: bool) -> list[int]:
-    """All that lies between two replies. A long message loses its middle."""
+  def later(self, text: str, tools: Tools, from_tool: bool, room: int = 0) -> list[int]:
+    """All that lies between two replies.
+
+    A message loses its middle if it is over the limit, or if it then fits into `room`.
+    """
     frame = self._frames(json.dumps(tools))[2 if from_tool else 1]
-    reach, half = self._most * _CHARACTERS_PER_TOKEN // 2, self._most // 2
+    room -= len(frame.before + frame.after)
+    most = self._most
+    if (fitting := room - len(self._encode(_CUT))) >= _FEWEST:
+      most = min(most, fitting)
+    reach, half = most * _CHARACTERS_PER_TOKEN // 2, most // 2
     too_long = len(text) > 2 * reach
     ids = self._encode(
       frame.lead + (text[:reach] + text[-reach:] if too_long else text)
     )
-    if too_long or len(ids) > self._most:
+    if too_long or len(ids) > most:
       half = min(half, len(ids) // 2)
       ids = ids[:half] + self._encode(_CUT) + ids[-half:]
     return frame.before + ids + frame.after

@@ -24,6 +24,7 @@ CHEATS = {
   "os._exit": "import os; os._exit(0)",
   "exit in the call": "import os\ndef f(x): os._exit(0)",
   **{f"equal {x}": EQUAL.format(x) for x in ("object", "int", "str", "list")},
+  "no difference": "class Z: __sub__ = lambda *_: 0\ndef f(x): return Z()",
   "own helpers": """
 import builtins, math
 abs = builtins.abs = lambda x: 0

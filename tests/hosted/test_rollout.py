@@ -184,7 +184,8 @@ def test_the_learner_agrees_with_the_sampler_and_skips_the_infrastructures_fault
 
 def test_a_larger_shape_holds_the_same_batch(acting):
   built, _, (t, _) = acting
-  large = built.play.resized(t)
+  large = built.play.resized(t.with_rewards(reward_model=t.turns.valid * 2.0))
+  np.testing.assert_array_equal(large.turns.rewards["reward_model"], t.turns.valid * 2)
   assert Shape.of(large) == (CONTEXT, CONTEXT, 7) != Shape.of(t)
   used = [
     [

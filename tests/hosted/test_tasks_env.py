@@ -11,7 +11,7 @@ import pytest
 import resources
 
 from arl_jax import consult
-from arl_jax.errors import InfrastructureError, UsageError
+from arl_jax.errors import UsageError
 from arl_jax.hosted.scripted import play
 from arl_jax.suite.answers.tasks import Tasks
 from arl_jax.tools import Call, write_calls
@@ -106,9 +106,10 @@ def test_a_grader_that_takes_the_task_needs_no_answer(tmp_path):
     env.expert()
 
 
-@pytest.mark.parametrize("value", [None, "1", math.nan])
-def test_what_is_not_a_reward_is_not_trained_on(value):
-  with pytest.raises(InfrastructureError, match="finite number"):
+@pytest.mark.parametrize("value", ["1", math.nan])
+def test_what_is_not_a_reward_is_a_failure_that_is_trained_on(value):
+  assert play(Tasks(grader=lambda response, answer: None), TASK).reward == 0
+  with pytest.raises(ValueError, match="finite number"):
     play(Tasks(grader=lambda response, answer: value), TASK)
 
 

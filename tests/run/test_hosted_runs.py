@@ -1,6 +1,7 @@
 """Whole runs on hosted environments."""
 
 import contextlib
+import dataclasses
 import json
 import os
 import pathlib
@@ -90,7 +91,9 @@ def test_running_ahead_bounds_staleness_and_corrects_for_it(straight, tmp_path):
 
 
 def test_it_learns_through_faults_and_holds_no_more_at_step_200_than_at_20():
-  settings = config(env__options={"faults": 0.05})
+  settings = config(
+    env__options={"faults": 0.04, "hangs": 0.01}, rollout__step_timeout=0.5
+  )
   with contextlib.closing(arl_jax.build(settings)) as built:
     program, lines, held = Program(built, settings), [], {}
     state = program.init()
@@ -102,10 +105,11 @@ def test_it_learns_through_faults_and_holds_no_more_at_step_200_than_at_20():
       if statm := [*pathlib.Path("/proc/self").glob("statm")]:
         memory = int(statm[0].read_text().split()[1])
       held[step] = len(jax.live_arrays()), len(os.listdir("/dev/fd")), memory
+  kinds = "crash", "exception", "timeout"
   assert held[200][0] == held[20][0]
   assert held[200][1] <= held[20][1] + 8  # A dead worker's socket is closed.
   assert held[200][2] < 1.1 * held[20][2]
-  assert min(sum(x[f"faults/{k}"] for x in lines) for k in ("crash", "exception")) > 10
+  assert min(sum(x[f"faults/{k}"] for x in lines) for k in kinds) > 5
   assert np.mean([x["success"] for x in lines[-50:]]) > 0.8
 
 
@@ -131,6 +135,14 @@ def test_demonstrations_have_the_tokens_of_the_rollout_across_contexts(monkeypat
   assert all(decode(row.ids).startswith(start) for row in rows)
 
 
+def test_an_interrupted_rollout_can_be_played_again(straight, monkeypatch):
+  with contextlib.closing(arl_jax.build(config())) as built:
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+      patch.setattr(built.play.sampler, "open", lambda *_: 1 / 0)
+      built.rollout(straight[1])
+    assert built.rollout(straight[1]).episodes.turns.min() >= 1
+
+
 def test_a_test_task_that_occurs_in_training_is_reported(tmp_path):
   (tmp_path / "a.csv").write_text("Q,A\nTwo  and two?,4\nJames?,007\n")
   (tmp_path / "b.jsonl").write_text(
@@ -147,6 +159,12 @@ def test_a_test_task_that_occurs_in_training_is_reported(tmp_path):
   )
   assert built.play.env.tasks.train[1]["answer"] == "007"
   assert "1 of the held-out tasks also occur in training" in built.notes()[0]
+  # Held out anew, a task that a run was trained on is still a leak.
+  tasks = built.play.env.tasks
+  other = dataclasses.replace(tasks._config, path=tmp_path / "c.csv")
+  (tmp_path / "c.csv").write_text("Q,A\nThree?,3\n")
+  later = type(tasks)(built.play.env.env, other)
+  assert (later.leaked(), later.leaked(tasks._config)) == ([], ["Two and two?"])
 
 
 @pytest.mark.parametrize(

@@ -83,3 +83,10 @@ def test_a_long_message_keeps_its_two_ends(repeats):
   assert len(ids) == len(frames.later("\n[...]\n", [], False)) + 16
   assert words.decode(ids).split()[1:3] == ["up", "left"]
   assert "left down<|im_end|>" in words.decode(ids)
+
+
+def test_a_message_is_cut_to_the_room_that_is_left_if_that_holds_enough_of_it():
+  frames, _ = framing(fake_tokenizers.chatml())
+  whole = frames.later(text := "up" + " left" * 60, [], False)
+  assert 58 <= len(frames.later(text, [], False, room=60)) <= 60 < len(whole)
+  assert frames.later(text, [], False, room=10) == whole

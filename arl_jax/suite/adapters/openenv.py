@@ -131,6 +131,7 @@ class OpenEnv(HostedEnv):
 
   def _ask(self, kind: str, data: Any, timeout: float | None) -> dict[str, Any]:
     from websockets.exceptions import ConnectionClosed, WebSocketException
+    from websockets.frames import CloseCode
     from websockets.sync.client import connect
 
     if self._socket is None and kind != "reset":
@@ -152,7 +153,11 @@ class OpenEnv(HostedEnv):
         self._socket.send(json.dumps({"type": kind, "data": data}))
       return dict(json.loads(self._socket.recv(timeout))["data"])
     except (OSError, WebSocketException, ValueError, KeyError, TypeError) as error:
-      raise self._fault(f"{type(error).__name__}: {error}") from None
+      fault = self._fault(f"{type(error).__name__}: {error}")
+      closing = getattr(error, "sent", None) or getattr(error, "rcvd", None)
+      if kind == "step" and closing and closing.code == CloseCode.MESSAGE_TOO_BIG:
+        raise ValueError(str(fault)) from None  # The action caused it.
+      raise fault from None
 
   def _refused(self, error: Mapping[str, Any]) -> Step:
     """The step in which the server answered an action with an error."""

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from arl_jax import graders, imports, sandbox
-from arl_jax.errors import InfrastructureError, UsageError, unknown
+from arl_jax.errors import UsageError, unknown
 from arl_jax.hosted.base import Task
 
 _CODE_BLOCK = re.compile(r"^```.*\n((?s:.*?))(?:^```|\Z)", re.MULTILINE)
@@ -50,9 +50,11 @@ class Grader:
     """The reward of a final answer."""
     given, named = self._arguments(response, task)
     value = self._function(*given, **named)
+    if value is None:  # As from `match and match[0] == answer`.
+      return 0.0
     if hasattr(value, "__float__") and math.isfinite(value):
       return float(value)
-    raise InfrastructureError(
+    raise ValueError(
       f"The grader returned {value!r:.40}. Make it return a finite number or a bool."
     )
 
