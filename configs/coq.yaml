@@ -8,6 +8,12 @@ env:
     max_turns: 4
 agent:
   system: Answer briefly.
+demos:
+  # The untrained model says `intro` until its turns are gone, and so never wins.
+  steps: 6
+  episodes: 48
+  batch: 8
+  learning_rate: 1e-4
 rollout:
   groups: 8
   group_size: 4
@@ -21,8 +27,9 @@ algo:
   name: grpo
   aggregation: token-mean
   keep: mixed
+  entropy_coef: 0.02
 optim:
-  learning_rate: 1e-4
+  learning_rate: 4e-5
   b1: 0.8
   b2: 0.95
   schedule: linear

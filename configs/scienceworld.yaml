@@ -4,6 +4,9 @@ model:
   frozen_layers: 20
 env:
   name: scienceworld
+  options:
+    task_names: [find-living-thing]
+    max_turns: 30
 rollout:
   groups: 8
   group_size: 4

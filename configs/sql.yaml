@@ -4,6 +4,8 @@ model:
   frozen_layers: 20
 env:
   name: sql
+  options:
+    show_columns: true
 agent:
   commands: free
   command_tokens: 96

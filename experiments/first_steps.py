@@ -33,7 +33,7 @@ _SMALL = {
   "train.steps": 2,
   "train.episodes_every": 1,
 }
-_TURNS, _TOKENS = 3, 64
+_TURNS, _TOKENS = 2, 48
 _FILES = {
   "maths": "gsm8k/train.jsonl",
   "code": "mbpp/sanitized-mbpp.json",
@@ -73,7 +73,10 @@ def _settings(preset: str) -> dict[str, Any]:
       "env.options.id": "envs.gym_example:Corridor-v0",
       "env.options.legal_key": "commands",
     },
-    "openenv": {"env.options.url": f"http://127.0.0.1:{_PORT.value}"},
+    "openenv": {
+      "env.options.url": f"http://127.0.0.1:{_PORT.value}",
+      "env.options.legal_field": "commands",
+    },
   }
   return _SMALL | settings | own.get(preset, {})
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from arl_jax.errors import InfrastructureError
 
-_SECONDS = 60
+_SECONDS = 180  # Many browsers that start at once are slow to answer.
 _FLAGS = (
   "--headless",
   "--disable-gpu",
