@@ -88,5 +88,5 @@ def describe() -> str:
 
 def _entry(flag: str, text: str) -> str:
   return textwrap.fill(
-    text, 88, initial_indent=f"  {flag:<28}", subsequent_indent=" " * 30
+    text, 88, initial_indent=f"  {flag:<27} ", subsequent_indent=" " * 30
   )

@@ -129,8 +129,9 @@ def test_bad_options_and_a_lost_index(make, load, tmp_path):
 def test_a_worker_plays_without_jax(load):
   code = (
     "import pickle, sys\n"
-    "from arl_jax.hosted import scripted, wiki_search\n"
-    "played = scripted.play(wiki_search.WikiSearch(), pickle.load(sys.stdin.buffer))\n"
+    "from arl_jax.hosted import scripted\n"
+    "from arl_jax.suite.search.env import WikiSearch\n"
+    "played = scripted.play(WikiSearch(), pickle.load(sys.stdin.buffer))\n"
     "print(played.success, [x for x in sys.modules if x.startswith('jax')])"
   )
   task = pickle.dumps(load()[0])
