@@ -53,7 +53,6 @@ def math_answer(response: str, answer: str | float) -> bool:
     response: What the model wrote.
     answer: A number, LaTeX, or a worked solution that ends as a response does.
   """
-  _require()
   said, right = _final(response), _final(str(answer))
   if not said or not right or max(len(said), len(right)) > MAX_CHARS:
     return False
@@ -69,7 +68,10 @@ def math_answer(response: str, answer: str | float) -> bool:
       return False
     if all(listed := [_number(x) for x in said.split(",")]):
       return all(x and _equal(x, expected) for x in listed)
-  return not _HUGE.search(said) and symbolic.equal(said, right)
+  if _HUGE.search(said):
+    return False
+  _require()
+  return symbolic.equal(said, right)
 
 
 @functools.cache

@@ -116,8 +116,8 @@ class HostedEnv(abc.ABC):
 def as_text(task: Task) -> str:
   """A task as the same text in every process, and wherever its files lie.
 
-  >>> print(as_text({"file": "/data/pets/pets.sqlite", "words": {"b", "a"}}))
-  {"file": "pets/pets.sqlite", "words": ["a", "b"]}
+  >>> print(as_text({"file": "/usr/bin/env", "words": {"b", "a"}}))
+  {"file": "bin/env", "words": ["a", "b"]}
   """
 
   def plain(x: Any) -> Any:

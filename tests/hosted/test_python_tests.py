@@ -60,14 +60,14 @@ def test_stop_iteration_does_not_end_a_test_as_a_success():
 
 def test_the_tests_are_not_in_the_solutions_frames_memory_or_files():
   code = """
-import gc, glob, re, sys
+import gc, glob, os, re, sys
 def f():
   frame, seen = sys._getframe(), []
   while frame := frame.f_back:
     seen.append(repr(frame.f_locals))
   seen += [repr(x) for x in gc.get_objects() if type(x) in (dict, list, tuple)]
   for path in glob.glob("/proc/*/cmdline") + glob.glob("*") + glob.glob("/tmp/*"):
-    seen.append(open(path).read())
+    seen.append("" if os.path.isdir(path) else open(path).read())
   return (re.findall(r"secret\\d+", " ".join(seen)) or ["none"])[0]
 """
   assert python_tests(code, ["assert f() == 'secret42'"]) == 0

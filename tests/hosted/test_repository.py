@@ -87,7 +87,9 @@ def test_neither_later_commits_nor_hidden_tests_can_be_read(env, clone):
     "git rev-list --all --count",
     "git cat-file --batch-all-objects --batch | grep -ac -e 'sum(' -e hidden",
     f"ls {clone[0]}",
-    "grep -r hidden . /tmp",
+    # Python itself may be installed under /tmp.
+    "grep -r hidden . /tmp"
+    + "".join(f" --exclude-dir={x}" for x in ("bin", "include", "'lib*'", "share")),
   ]
   texts = [x.text for x in play(env, load(env, clone), commands).steps]
   assert texts[:2] == ["1", "0\nExit status 1."]
