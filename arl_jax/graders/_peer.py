@@ -103,7 +103,7 @@ class Peer:
       return ["range", [x.start, x.stop, x.step]]
     if isinstance(x, Remote):
       return ["yours", x._number]
-    if isinstance(x, type) and _TYPES.get(x.__name__) is x:
+    if isinstance(x, type) and any(x is known for known in _TYPES.values()):
       return ["type", x.__name__]
     for name, base in _SEQUENCES.items():
       if isinstance(x, base):

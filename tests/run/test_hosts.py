@@ -91,6 +91,7 @@ def test_two_processes_each_run_their_own_rows_environments(tmp_path):
   one, two = (commands.metrics(tmp_path / name) for name in ("one", "two"))
   assert sum(x["faults/crash"] + x["faults/exception"] for x in one) > 0
   for got, want in zip(two, one, strict=True):
+    assert (got.pop("logprob_gap") or 0) + (want.pop("logprob_gap") or 0) < 1e-5
     assert got == pytest.approx(want, rel=1e-3, abs=1e-5)
   first, second = ({*x.read_text().split()} for x in tmp_path.glob("two.*"))
   assert min(len(first), len(second)) >= 24
