@@ -124,7 +124,7 @@ def test_humaneval_takes_a_body_and_keeps_its_own_helpers():
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "count"), [(HUMANEVAL, 164), (MBPP, 407)])
 def test_all_reference_solutions_pass_and_empty_functions_do_not(name, count):
-  env, tasks = Code(seconds=60), real(name)
+  env, tasks = Code(), real(name)
   assert len(tasks) == count
   assert [x["prompt"] for x in tasks if not play(env, x).success] == []
   empty = ["\n".join(f"def {f}(*a): pass" for f in x["wanted"]) for x in tasks]

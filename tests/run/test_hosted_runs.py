@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import gc
 import json
 import os
 import pathlib
@@ -101,6 +102,9 @@ def test_it_learns_through_faults_and_holds_no_more_at_step_200_than_at_20():
       inputs, of_host = program.feed(state)
       state, metrics, _ = program.step(state, *inputs)
       lines.append(of_host | {"success": float(metrics["success"])})
+      if step not in (20, 200):
+        continue
+      gc.collect()  # What earlier tests left.
       memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
       if statm := [*pathlib.Path("/proc/self").glob("statm")]:
         memory = int(statm[0].read_text().split()[1])
