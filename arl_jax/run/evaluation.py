@@ -70,14 +70,12 @@ def describe(result: Result) -> str:
     count = f"{result['examples']} held-out examples{seeds}"
     return f"Step {result['step']}: {', '.join(figures)}, {count}."
   low, high = result["success_ci"]
+  leaked = result.get("leaked_tasks")
+  warning = f" {leaked} test tasks also occur in training." if leaked else ""
   return (
     f"Step {result['step']} on {result['env']['name']} ({result['tasks']}): success "
     f"{result['success']:.3f}, 95% interval {low:.3f} to {high:.3f}, return "
-    f"{result['return']:.3f}, {result['episodes']} episodes{seeds}."
-  ) + (
-    f" {leaked} test tasks also occur in training."
-    if (leaked := result.get("leaked_tasks"))
-    else ""
+    f"{result['return']:.3f}, {result['episodes']} episodes{seeds}.{warning}"
   )
 
 
@@ -115,13 +113,12 @@ def _play(run: Trained) -> tuple[list[Result], Result]:
     played = jax.tree.map(lambda *parts: np.concatenate(parts)[:count], *batches)
     won = played["ending"] == Ending.SUCCESS
     results.append(_figures(played, () if isinstance(env, Setting) else env.members))
+  has_split = isinstance(env, Setting) or env.test_share
   about = {
     "episodes": count,
     "env": {"name": config.env.name, "options": config.env.options},
     "perturb": dataclasses.asdict(config.perturb),
-    "tasks": "held out"
-    if isinstance(env, Setting) or env.test_share
-    else "fresh seeds",
+    "tasks": "held out" if has_split else "fresh seeds",
     "commands": config.agent.commands,
     "temperature": config.agent.temperature,
     "seed": config.eval.seed,
@@ -136,14 +133,13 @@ def _play(run: Trained) -> tuple[list[Result], Result]:
 
 def _by_episode(played: Trajectory) -> dict[str, np.ndarray]:
   episodes, turns = played.episodes, played.turns
+  sampled = played.rows.tokens.sampled.reshape(len(episodes.turns), -1)
   rewards = {f"reward/{name}": x.sum(-1) for name, x in turns.rewards.items()}
   return {
     "ending": episodes.ending,
     "return": np.sum(list(rewards.values()), 0),
     "turns": episodes.turns,
-    "sampled_tokens": played.rows.tokens.sampled.reshape(len(episodes.turns), -1).sum(
-      1
-    ),
+    "sampled_tokens": sampled.sum(-1),
     **rewards,
     **{f"cost/{name}": x.sum(-1) for name, x in turns.costs.items()},
     "member": episodes.member,
