@@ -1,4 +1,4 @@
-# The quick start, with the game written in plain Python and run in worker processes.
+# The quick start at half its batch, with the game in plain Python in worker processes.
 model:
   name: tiny
   dtype: float32
