@@ -19,6 +19,13 @@ class InfrastructureError(Exception):
   """
 
 
+def check_at_least(low: int, **options: float) -> None:
+  """Refuses any of the options that is below `low`."""
+  for name, value in options.items():
+    if not value >= low:
+      raise UsageError(f"{name} must be at least {low}, not {value}.")
+
+
 def unknown(
   kind: str, name: object, known: Iterable[str], hint: str = ""
 ) -> UsageError:

@@ -10,6 +10,7 @@ import tqdm
 from arl_jax import sandbox
 from arl_jax.data import order
 from arl_jax.envs import registry
+from arl_jax.envs.base import MAX_TURNS
 from arl_jax.errors import UsageError
 from arl_jax.hosted import scripted
 from arl_jax.hosted.base import HostedEnv
@@ -49,8 +50,10 @@ def setting(config: Config, env: HostedEnv) -> Setting:
       f"{config.env.name} runs in Python, and only a compiled environment takes "
       f"{what}. Leave that out."
     )
-  if type(env.max_turns) is not int or not 1 <= env.max_turns <= 10_000:
-    raise UsageError(f"max_turns must be from 1 to 10,000, not {env.max_turns!r}.")
+  if type(env.max_turns) is not int or not 1 <= env.max_turns <= MAX_TURNS:
+    raise UsageError(
+      f"max_turns must be from 1 to {MAX_TURNS:,}, not {env.max_turns!r}."
+    )
   recipe = Recipe(registry.resolve(config.env.name)[1], config.env.options)
   return Setting(env, recipe, TaskSet(env, config.tasks), config.reward)
 

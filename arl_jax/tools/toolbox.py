@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from arl_jax import imports
-from arl_jax.errors import InfrastructureError, UsageError
+from arl_jax.errors import InfrastructureError, UsageError, check_at_least
 from arl_jax.tools.definition import Tool, check_call, clip, tool
 from arl_jax.tools.parsing import BadCall, parse_calls
 from arl_jax.tools.servers import Server
@@ -53,8 +53,7 @@ class Toolbox:
       max_reply: The characters that the results of one turn may take together.
       mcp_timeout: The seconds that a server has for a call.
     """
-    if max_reply < 100:
-      raise UsageError(f"max_reply must be at least 100, not {max_reply}.")
+    check_at_least(100, max_reply=max_reply)
     if not mcp_timeout > 0:
       raise UsageError(f"mcp_timeout must be above 0, not {mcp_timeout}.")
     found = [imports.load(x) if isinstance(x, str) else x for x in tools]

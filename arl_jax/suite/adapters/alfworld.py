@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from arl_jax import imports
-from arl_jax.errors import InfrastructureError, UsageError, unknown
+from arl_jax.errors import InfrastructureError, UsageError, check_at_least, unknown
 from arl_jax.hosted.base import HostedEnv, Step, Task
 from arl_jax.suite.adapters import alfworld_expert, shared
 
@@ -36,7 +36,7 @@ class AlfWorld(HostedEnv):
   def __init__(self, task_types: list[str] = [], max_turns: int = 50):  # noqa: B006
     imports.require("textworld", "alfworld")
     imports.require("fast_downward", "alfworld")
-    shared.check_at_least(1, max_turns=max_turns)
+    check_at_least(1, max_turns=max_turns)
     known = list(alfworld_expert.TYPES.values())
     for name in task_types:
       if name not in known:

@@ -8,7 +8,7 @@ from typing import Any
 from unittest import mock
 
 from arl_jax import imports
-from arl_jax.errors import UsageError, unknown
+from arl_jax.errors import UsageError, check_at_least, unknown
 from arl_jax.hosted.base import HostedEnv, Step, Task, column
 from arl_jax.suite.adapters import shared
 
@@ -55,8 +55,8 @@ class GymText(HostedEnv):
       raise UsageError("Name the environment to play in the option id.")
     if legal_key and commands:
       raise UsageError("Give either legal_key or commands, not both.")
-    shared.check_at_least(1, max_turns=max_turns)
-    shared.check_at_least(50, max_chars=max_chars)
+    check_at_least(1, max_turns=max_turns)
+    check_at_least(50, max_chars=max_chars)
     self.max_turns = max_turns
     self._id, self._kwargs, self._instructions = id, kwargs, instructions
     self._observation_key, self._legal_key = observation_key, legal_key

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from arl_jax import imports
-from arl_jax.errors import InfrastructureError, UsageError, unknown
+from arl_jax.errors import InfrastructureError, UsageError, check_at_least, unknown
 from arl_jax.hosted.base import HostedEnv, Step, Task
 from arl_jax.suite.adapters import shared
 
@@ -48,8 +48,8 @@ class OpenEnv(HostedEnv):
     max_turns: int = 20,
   ):
     imports.require("websockets", "openenv")
-    shared.check_at_least(1, max_turns=max_turns, reset_timeout=reset_timeout)
-    shared.check_at_least(50, max_chars=max_chars)
+    check_at_least(1, max_turns=max_turns, reset_timeout=reset_timeout)
+    check_at_least(50, max_chars=max_chars)
     self.max_turns = max_turns
     self._url, self._host = _session_url(url)
     self._action_field, self._fields = action_field, observation_fields

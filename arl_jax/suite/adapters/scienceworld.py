@@ -12,7 +12,7 @@ from typing import Any
 from unittest import mock
 
 from arl_jax import imports
-from arl_jax.errors import InfrastructureError, UsageError, unknown
+from arl_jax.errors import InfrastructureError, UsageError, check_at_least, unknown
 from arl_jax.hosted.base import HostedEnv, Step, Task
 from arl_jax.suite.adapters import shared
 
@@ -61,8 +61,8 @@ class ScienceWorld(HostedEnv):
     imports.program("java", "default-jre-headless")
     from scienceworld.constants import ID2TASK
 
-    shared.check_at_least(1, max_turns=max_turns)
-    shared.check_at_least(50, max_commands=max_commands, max_chars=max_chars)
+    check_at_least(1, max_turns=max_turns)
+    check_at_least(50, max_commands=max_commands, max_chars=max_chars)
     self._known = list(ID2TASK.values())
     self._simplifications = ",".join(simplifications)
     for name in simplifications:

@@ -1,19 +1,12 @@
 """What the adapters of other projects' environments share."""
 
-from arl_jax.errors import UsageError
+from arl_jax.errors import UsageError, check_at_least
 
 MAX_COMMAND = 300
 """The characters in the longest command that a text world is asked to parse."""
 
 _FIRST_TEST_SEED = 10**9
 _MAX_TASKS = 10**6
-
-
-def check_at_least(low: int, **options: float) -> None:
-  """Refuses any of the options that is below `low`."""
-  for name, value in options.items():
-    if not value >= low:
-      raise UsageError(f"{name} must be at least {low}, not {value}.")
 
 
 def seeds(train_tasks: int, test_tasks: int) -> dict[bool, range]:

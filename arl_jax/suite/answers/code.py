@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from arl_jax import sandbox
-from arl_jax.errors import UsageError
+from arl_jax.errors import UsageError, check_at_least
 from arl_jax.graders import code as grader
 from arl_jax.hosted.base import HostedEnv, Step, Task, column
 
@@ -38,13 +38,9 @@ class Code(HostedEnv):
     seconds: float = 12.0,
     memory_mb: int = 1024,
   ) -> None:
-    for name, value, low in (
-      ("max_turns", max_turns, 1),
-      ("visible", visible, 0),
-      ("memory_mb", memory_mb, 64),
-    ):
-      if value < low:
-        raise UsageError(f"{name} must be at least {low}, not {value}.")
+    check_at_least(1, max_turns=max_turns)
+    check_at_least(0, visible=visible)
+    check_at_least(64, memory_mb=memory_mb)
     self.max_turns, self.visible, self.partial = max_turns, visible, partial
     self._limits = sandbox.Limits(seconds=seconds, memory=memory_mb * 2**20)
     sandbox.check()

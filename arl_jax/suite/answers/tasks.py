@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from arl_jax.errors import InfrastructureError, UsageError
+from arl_jax.errors import InfrastructureError, UsageError, check_at_least
 from arl_jax.hosted.base import HostedEnv, Step, Task, column
 from arl_jax.suite.answers.grading import Grader
 from arl_jax.tools import Toolbox
@@ -97,8 +97,7 @@ class Tasks(HostedEnv):
 
 def checked_turns(max_turns: int, least: int = 1) -> int:
   """The option `max_turns`, if it leaves room to solve a task."""
-  if max_turns < least:
-    raise UsageError(f"max_turns must be at least {least}, not {max_turns}.")
+  check_at_least(least, max_turns=max_turns)
   return max_turns
 
 
