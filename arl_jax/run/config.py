@@ -52,6 +52,12 @@ class ModelConfig(Settings):
   heads: int = setting(4, "The tiny model's query heads.", least=1)
   kv_heads: int = setting(2, "The tiny model's key and value heads.", least=1)
   max_positions: int = setting(4096, "The tiny model's longest context.", least=1)
+  image_size: int = setting(
+    0, "The side of the images that the tiny model sees; 0 for none.", least=0, most=4096
+  )
+  patch_size: int = setting(4, "The side of a patch of those images.", least=1)
+  image_tokens: int = setting(1, "The positions that one takes, a square.", least=1)
+  vision_layers: int = setting(1, "Of the tiny model's image encoder.", least=0)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
