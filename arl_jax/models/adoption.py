@@ -25,7 +25,7 @@ def adopt(source: Decoder, params: Params, target: Decoder, key: jax.Array) -> P
   def weight(path: layout.Path, drawn: jax.Array) -> jax.Array:
     if layout.is_adapter(path):
       return drawn
-    if not layout.is_stacked(path):
+    if path[0] == layout.VISION or not layout.is_stacked(path):
       return given[path]
     stacks = [(stack, *path[1:]) for stack in ("frozen", "layers")]
     layers = jnp.concatenate([merged(x) for x in stacks if x in given])

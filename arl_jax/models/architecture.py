@@ -5,8 +5,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from arl_jax.errors import UsageError
-from arl_jax.models import checks
+from arl_jax.models import checks, vision
 from arl_jax.models.rope import Rope
+from arl_jax.models.vision import Vision
 
 _CLASSES = {
   "llama": "LlamaForCausalLM",
@@ -44,6 +45,7 @@ class Architecture:
     mlp_bias: Whether the MLP's projections have them.
     qk_norm: Whether each query and key head is normalised before it is rotated.
     rope: The position embedding.
+    vision: The image encoder, if there is one.
   """
 
   family: str
@@ -62,6 +64,7 @@ class Architecture:
   mlp_bias: bool = False
   qk_norm: bool = False
   rope: Rope = dataclasses.field(default_factory=Rope)
+  vision: Vision | None = None
 
   def __post_init__(self) -> None:
     if self.heads % self.kv_heads:
@@ -84,8 +87,12 @@ class Architecture:
         not compute exactly as transformers does.
     """
     family: Any = config.get("model_type")
+    if family == vision.FAMILY:
+      decoder = cls.from_config(_text_config(config))
+      return dataclasses.replace(decoder, vision=Vision.from_config(config))
     if family not in tuple(_CLASSES):
-      raise checks.unsupported("model_type", family, ", ".join(_CLASSES))
+      known = ", ".join([*_CLASSES, vision.FAMILY])
+      raise checks.unsupported("model_type", family, known)
     config = {**_DEFAULTS[family], **config}
 
     def size(key: str, default: int | None = None) -> int:
@@ -138,7 +145,25 @@ class Architecture:
       config["attention_bias"] = self.qkv_bias
     if self.family == "llama":
       config["mlp_bias"] = self.mlp_bias
-    return config
+    if self.vision is None:
+      return config
+    decoder = {"text_config": config, "tie_word_embeddings": self.tied}
+    return self.vision.to_config() | decoder
+
+
+def _text_config(config: Mapping[str, Any]) -> dict[str, Any]:
+  """The decoder's part of an Idefics3 config, as a config of its own."""
+  if (classes := config.get("architectures")) and classes != [vision.CLASS]:
+    raise checks.unsupported("architectures", classes, vision.CLASS)
+  given = checks.section("text_config", config.get("text_config"))
+  text = {"model_type": "llama", **given}
+  if (family := text["model_type"]) not in tuple(_CLASSES):
+    raise checks.unsupported("text_config.model_type", family, ", ".join(_CLASSES))
+  # Transformers takes these from the outer config alone.
+  outer = {
+    key: config.get(key) for key in ("tie_word_embeddings", "quantization_config")
+  }
+  return text | outer | {"architectures": None}
 
 
 def _refuse_extras(config: Mapping[str, Any], layers: int, max_positions: int) -> None:

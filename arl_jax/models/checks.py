@@ -2,6 +2,7 @@
 
 import math
 import numbers
+from collections.abc import Mapping
 from typing import Any
 
 from arl_jax.errors import UsageError
@@ -27,6 +28,13 @@ def boolean(name: str, value: Any) -> bool:
   """`value`, if it is true or false."""
   if not isinstance(value, bool):
     raise UsageError(f"{name} must be true or false; got {value!r}.")
+  return value
+
+
+def section(name: str, value: Any) -> Mapping[str, Any]:
+  """`value`, if it is a config within a config."""
+  if not isinstance(value, Mapping):
+    raise UsageError(f"{name} must be a JSON object; got {value!r}.")
   return value
 
 

@@ -10,19 +10,32 @@ from etils import epath
 from flax import traverse_util
 
 from arl_jax.errors import UsageError
-from arl_jax.models import attention, checks, hub, layout, loading, products
+from arl_jax.models import (
+  attention,
+  checks,
+  encoder,
+  hub,
+  layout,
+  loading,
+  products,
+  vision,
+)
 from arl_jax.models.architecture import Architecture
-from arl_jax.models.interface import Attend, Model, Params
+from arl_jax.models.interface import Attend, Embedded, Model, Params, blind
 from arl_jax.models.network import UNSTACKED, Network, Options
+from arl_jax.models.vision import Vision
 
 _TRAIN_ALL = Options()
+# How Idefics3's processor writes an image that it does not split.
+_IMAGE, _BORDER, _WHOLE = "<image>", "<fake_token_around_image>", "<global-img>"
 
 
 class Decoder(Model):
-  """A Llama, Qwen2 or Qwen3 decoder. It holds no weights.
+  """A Llama, Qwen2 or Qwen3 decoder, with any image encoder. It holds no weights.
 
   The weights are `embedding`, `head` (unless tied), `norm`, `layers`, and `frozen` (if
-  there are frozen layers). The last two have a leading axis of layers.
+  there are frozen layers). The last two have a leading axis of layers. An image
+  encoder's are under `vision`.
 
   Attributes:
     architecture: What the model computes.
@@ -31,6 +44,9 @@ class Decoder(Model):
     stop_ids: The tokens that end a reply, according to the model's configs.
     other_ids: The configs' `bos_token_id` and `pad_token_id`, kept for export.
   """
+
+  reads_vectors = True
+  vision: Vision | None
 
   def __init__(
     self,
@@ -53,12 +69,18 @@ class Decoder(Model):
     self.stop_ids = tuple(stop_ids)
     self.other_ids = {"bos_token_id": None, "pad_token_id": None, **(other_ids or {})}
     self.max_positions = architecture.max_positions
+    self.vision = architecture.vision
 
   def init(self, key: jax.Array) -> Params:
     """Random float32 weights, whose first policy is close to uniform."""
     network = Network(self.architecture, self.options, attention.causal(1))
     zeros = jnp.zeros((1, 1), jnp.int32)
-    return network.init(key, zeros, zeros, None)["params"]
+    params = dict(network.init(key, zeros, zeros, None)["params"])
+    if self.vision:
+      image = jnp.zeros((1, self.vision.size, self.vision.size, 3))
+      drawn = self._encoder().init(jax.random.fold_in(key, 1), image)
+      params[layout.VISION] = drawn["params"]
+    return params
 
   def hidden(
     self,
@@ -67,12 +89,41 @@ class Decoder(Model):
     positions: jax.Array,
     attend: Attend,
     cache: Any,
+    embedded: Embedded | None = None,
   ) -> tuple[jax.Array, Any]:
     """Runs the layers. Products and the result have the dtype of `params`."""
     network = Network(self.architecture, self.options, attend)
     variables = {"params": self._held(params), UNSTACKED: params.get(UNSTACKED, {})}
-    hidden, entries = network.apply(variables, tokens, positions, cache)
+    hidden, entries = network.apply(variables, tokens, positions, cache, embedded)
     return hidden, entries
+
+  def see(self, params: Params, images: jax.Array) -> jax.Array:
+    """`[B, vision.tokens, width]` vectors, from `[B, H, W, 3]` uint8 images."""
+    network = self._encoder()
+    if images.ndim != 4 or images.shape[-1] != 3 or images.dtype != jnp.uint8:
+      raise UsageError(
+        f"Images must be uint8 [batch, height, width, 3]; got {images.dtype} "
+        f"{list(images.shape)}."
+      )
+    variables = {"params": self._held(params)[layout.VISION]}
+    return network.apply(variables, encoder.pixels(images, network.vision.size))
+
+  def image_frame(self, vocabulary: Any) -> tuple[list[int], int, list[int]]:
+    """Idefics3's tokens around an image, or none for a model without `<image>`."""
+    if not self.vision:
+      raise blind()
+    placeholder = self.vision.token_id
+    if placeholder >= vocabulary.size:
+      raise UsageError(
+        f"The model marks images with token {placeholder}, which the tokenizer lacks. "
+        "Give the model's own tokenizer in --model.tokenizer."
+      )
+    if vocabulary.decode([placeholder]) != _IMAGE:
+      return [], placeholder, []
+    before, after = (
+      vocabulary.encode(text, markup=True) for text in (_BORDER + _WHOLE, _BORDER)
+    )
+    return before, placeholder, after
 
   def output_matrix(self, params: Params) -> jax.Array:
     """`[vocabulary, width]`: the head, or the embedding if the two are tied."""
@@ -80,7 +131,11 @@ class Decoder(Model):
 
   def for_decoding(self, params: Params) -> Params:
     """The weights, with each layer's matrices apart too where that is faster."""
-    stacks = {p: x for p, x in layout.flatten(params).items() if p[-1] == "kernel"}
+    stacks = {
+      path: x
+      for path, x in layout.flatten(params).items()
+      if path[-1] == "kernel" and path[0] != layout.VISION
+    }
     if not products.worth_unstacking(list(stacks.values())):
       return params
     matrices = {
@@ -131,12 +186,20 @@ class Decoder(Model):
     ids = {**self.other_ids, "eos_token_id": stops}
     hub.write_json(path / hub.GENERATION_CONFIG, ids)
     config = {**self.architecture.to_config(), **ids, "dtype": "float32"}
+    if self.vision:
+      config["text_config"] |= ids
     hub.write_json(path / hub.CONFIG, config)
+
+  def _encoder(self) -> encoder.Encoder:
+    if not self.vision:
+      raise blind()
+    return encoder.Encoder(self.vision, self.architecture, self.options)
 
   def _trains(self, path: layout.Path) -> bool:
     if self.options.lora_rank:
       return layout.is_adapter(path)
-    return not (self.options.frozen_layers and path[0] in ("embedding", "frozen"))
+    below = path[0] in ("embedding", "frozen", layout.VISION)
+    return not (self.options.frozen_layers and below)
 
   def _held(self, params: Params) -> Params:
     """The weights, with no gradient to those that are not trained."""
@@ -156,6 +219,11 @@ def tiny(
   max_positions: int,
   options: Options = _TRAIN_ALL,
   stop_ids: tuple[int, ...] = (),
+  image_size: int = 0,
+  patch_size: int = 4,
+  image_tokens: int = 1,
+  vision_layers: int = 1,
+  image_token_id: int = 0,
 ) -> Decoder:
   """A small Qwen3 model with random weights and an untied head, to train from scratch.
 
@@ -168,6 +236,11 @@ def tiny(
     max_positions: The longest context.
     options: What is trained.
     stop_ids: The tokens at which the exported model stops generating.
+    image_size: The side of the images that it sees, in pixels; 0 for no image encoder.
+    patch_size: The side of a patch, in pixels.
+    image_tokens: The positions that an image takes, a square number.
+    vision_layers: The layers of the image encoder, which is as wide as the decoder.
+    image_token_id: The token that is recorded at each of an image's positions.
 
   Example:
     >>> model = tiny(50, width=32, layers=2, heads=4, kv_heads=2, max_positions=64)
@@ -179,6 +252,7 @@ def tiny(
     raise UsageError(
       f"model.width ({width}) must be a multiple of model.heads ({heads})."
     )
+  sizes = image_size, patch_size, image_tokens, vision_layers, width, heads
   architecture = Architecture(
     family="qwen3",
     vocab_size=checks.whole("vocab_size", vocab_size),
@@ -190,6 +264,7 @@ def tiny(
     head_dim=width // heads,
     max_positions=checks.whole("max_positions", max_positions),
     qk_norm=True,
+    vision=vision.tiny(*sizes, image_token_id) if image_size else None,
   )
   return Decoder(architecture, options, stop_ids=stop_ids)
 
@@ -219,6 +294,8 @@ def pretrained(
   generation = hub.read_json(source, hub.GENERATION_CONFIG) or {}
   try:
     architecture = Architecture.from_config(config)
+    if architecture.vision:
+      vision.check_preprocessor(hub.read_json(source, hub.PREPROCESSOR_CONFIG) or {})
     stop_ids = dict.fromkeys(_stop_ids(config) + _stop_ids(generation))
   except UsageError as error:
     raise UsageError(f"{source}: {error}") from None

@@ -2,9 +2,11 @@
 
 import abc
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import jax
+
+from arl_jax.errors import UsageError
 
 Params = Any
 """A tree of arrays, in nested dicts."""
@@ -17,6 +19,21 @@ the output has the queries' shape. Scores are divided by `sqrt(head_dim)`. `cach
 `entry` are trees (perhaps `None`) that the model passes along without looking inside.
 """
 
+Embedded = tuple[jax.Array, jax.Array]
+"""Vectors `[B, T, width]`, and a mask `[B, T]` of the tokens that they stand in for."""
+
+
+class Sight(Protocol):
+  """The shape of what a model's image encoder takes and gives."""
+
+  @property
+  def size(self) -> int:
+    """The side of the square image, in pixels."""
+
+  @property
+  def tokens(self) -> int:
+    """The positions that an image takes in a context."""
+
 
 class Model(abc.ABC):
   """A causal transformer, as pure functions of its weights.
@@ -27,10 +44,14 @@ class Model(abc.ABC):
   Attributes:
     max_positions: The longest context that the model can read.
     stop_ids: Tokens that end a reply, beside those of the tokenizer and its template.
+    reads_vectors: Whether `hidden` takes `embedded`. If not, it is never passed.
+    vision: What `see` takes and gives; None for a model that reads only text.
   """
 
   max_positions: int
   stop_ids: tuple[int, ...] = ()
+  reads_vectors: bool = False
+  vision: Sight | None = None
 
   @abc.abstractmethod
   def init(self, key: jax.Array) -> Params:
@@ -44,6 +65,7 @@ class Model(abc.ABC):
     positions: jax.Array,
     attend: Attend,
     cache: Any,
+    embedded: Embedded | None = None,
   ) -> tuple[jax.Array, Any]:
     """Runs the layers.
 
@@ -53,6 +75,7 @@ class Model(abc.ABC):
       positions: `[B, T]` int32, the number of tokens before each in its context.
       attend: To be called once by each layer, with that layer's slice of `cache`.
       cache: A tree whose arrays have a leading axis of layers.
+      embedded: Vectors that replace the tokens' embeddings where the mask is true.
 
     Returns:
       The final hidden states `[B, T, width]`, and the entries that `attend` returned,
@@ -62,6 +85,26 @@ class Model(abc.ABC):
   @abc.abstractmethod
   def output_matrix(self, params: Params) -> jax.Array:
     """`[vocabulary, width]`: logits are `hidden @ output_matrix.T`."""
+
+  def see(self, params: Params, images: jax.Array) -> jax.Array:
+    """Vectors for `hidden` to read in place of tokens.
+
+    Args:
+      params: The weights, already cast to the compute dtype.
+      images: `[B, H, W, 3]` uint8, resized to `vision.size` if they have another size.
+
+    Returns:
+      `[B, vision.tokens, width]`, in the dtype of `params`.
+    """
+    raise blind()
+
+  def image_frame(self, vocabulary: Any) -> tuple[list[int], int, list[int]]:
+    """The ids before an image, the id at each of its positions, and those after it.
+
+    Args:
+      vocabulary: The `arl_jax.text.vocabulary.Vocabulary` of the model's tokenizer.
+    """
+    raise blind()
 
   def for_decoding(self, params: Params) -> Params:
     """What to give `hidden` in the many small passes of one rollout."""
@@ -84,3 +127,11 @@ class Model(abc.ABC):
   def trainable(self, params: Params) -> Any:
     """For each weight, whether it is trained. By default all are."""
     return jax.tree.map(lambda _: True, params)
+
+
+def blind() -> UsageError:
+  """An error for a model that is shown an image, and has no encoder."""
+  return UsageError(
+    "This model has no image encoder. Use one that has, such as "
+    "HuggingFaceTB/SmolVLM-256M-Instruct, or give the tiny one --model.image_size."
+  )

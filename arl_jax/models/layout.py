@@ -1,7 +1,7 @@
 """Each weight's named axes, and its place in a Hugging Face checkpoint."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from flax import traverse_util
@@ -13,8 +13,9 @@ Path = tuple[str, ...]
 
 Names = tuple[str | None, ...]
 
-EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
+VISION = "vision"
+"""The key of the image encoder's weights."""
 
 _HEADS = ("heads", None)
 
@@ -32,10 +33,32 @@ _LAYER: dict[str, tuple[str, Names, Names]] = {
   "attention_norm": ("input_layernorm", (), (None,)),
   "mlp_norm": ("post_attention_layernorm", (), (None,)),
 }
-_OUTSIDE: dict[str, tuple[str, Names]] = {
-  "embedding": (EMBEDDING, ("vocab", "embed")),
-  "head": (HEAD, ("vocab", "embed")),
-  "norm": ("model.norm.weight", (None,)),
+_VISION_LAYER = {name: _LAYER[name] for name in ("query", "key", "value")} | {
+  "output": ("self_attn.out_proj", _HEADS, ("embed",)),
+  "up": ("mlp.fc1", ("embed",), ("mlp",)),
+  "down": ("mlp.fc2", ("mlp",), ("embed",)),
+  "attention_norm": ("layer_norm1", (), (None,)),
+  "mlp_norm": ("layer_norm2", (), (None,)),
+}
+_ENCODER = "model.vision_model"
+_PATCHES = f"{_ENCODER}.embeddings.patch_embedding"
+# The weights that belong to no layer. `{text}` is the decoder's module.
+_OUTSIDE: dict[Path, tuple[str, Names]] = {
+  ("embedding",): ("{text}.embed_tokens.weight", ("vocab", "embed")),
+  ("head",): (HEAD, ("vocab", "embed")),
+  ("norm", "scale"): ("{text}.norm.weight", (None,)),
+  (VISION, "patches"): (f"{_PATCHES}.weight", ("embed", None, None, None)),
+  (VISION, "patch_bias"): (f"{_PATCHES}.bias", (None,)),
+  (VISION, "positions"): (
+    f"{_ENCODER}.embeddings.position_embedding.weight",
+    (None, "embed"),
+  ),
+  (VISION, "norm", "scale"): (f"{_ENCODER}.post_layernorm.weight", (None,)),
+  (VISION, "norm", "bias"): (f"{_ENCODER}.post_layernorm.bias", (None,)),
+  (VISION, "connector"): (
+    "model.connector.modality_projection.proj.weight",
+    ("embed", "mlp"),
+  ),
 }
 _SUFFIXES = {
   "kernel": "weight",
@@ -60,7 +83,7 @@ def map_paths(function: Callable[..., Any], params: Params) -> Any:
 
 def is_stacked(path: Path) -> bool:
   """Whether the weight has a leading axis of layers."""
-  return path[0] not in _OUTSIDE
+  return path not in _OUTSIDE
 
 
 def is_adapter(path: Path) -> bool:
@@ -68,16 +91,20 @@ def is_adapter(path: Path) -> bool:
   return path[-1] in ("lora_a", "lora_b")
 
 
+def _module(path: Path) -> tuple[str, Names, Names]:
+  return (_VISION_LAYER if path[0] == VISION else _LAYER)[path[-2]]
+
+
 def _sides(path: Path) -> tuple[Names, Names]:
   """The input and output axes of one layer's part of a weight."""
   if not is_stacked(path):
-    return (), _OUTSIDE[path[0]][1]
-  _, inputs, outputs = _LAYER[path[1]]
+    return (), _OUTSIDE[path][1]
+  _, inputs, outputs = _module(path)
   return {
     "kernel": (inputs, outputs),
     "lora_a": (inputs, (None,)),
     "lora_b": ((None,), outputs),
-  }.get(path[2], ((), outputs))
+  }.get(path[-1], ((), outputs))
 
 
 def axes(path: Path) -> Names:
@@ -107,10 +134,18 @@ def stored_shape(path: Path, shape: tuple[int, ...]) -> tuple[int, ...]:
   return tuple(math.prod(part[axis] for axis in group) for group in stored_axes(path))
 
 
-def stored_names(path: Path, shape: tuple[int, ...], frozen_layers: int) -> list[str]:
-  """The tensors that store a weight: one for each layer, if it is stacked."""
-  if not is_stacked(path):
-    return [_OUTSIDE[path[0]][0]]
-  first = 0 if path[0] == "frozen" else frozen_layers
-  name = f"{_LAYER[path[1]][0]}.{_SUFFIXES[path[2]]}"
-  return [f"model.layers.{first + layer}.{name}" for layer in range(shape[0])]
+def stored_names(
+  weights: Mapping[Path, Any], frozen_layers: int
+) -> dict[Path, list[str]]:
+  """The tensors that store each of a model's weights: one a layer, if it is stacked."""
+  text = "model.text_model" if any(path[0] == VISION for path in weights) else "model"
+
+  def names(path: Path, layers: int) -> list[str]:
+    if not is_stacked(path):
+      return [_OUTSIDE[path][0].format(text=text)]
+    stack = f"{_ENCODER}.encoder" if path[0] == VISION else text
+    first = frozen_layers if path[0] == "layers" else 0
+    name = f"{_module(path)[0]}.{_SUFFIXES[path[-1]]}"
+    return [f"{stack}.layers.{first + layer}.{name}" for layer in range(layers)]
+
+  return {path: names(path, x.shape[0]) for path, x in weights.items()}

@@ -32,14 +32,14 @@ def read(
   Raises:
     UsageError: The files are missing or damaged, or do not hold exactly these weights.
   """
-  names = {p: layout.stored_names(p, x.shape, frozen_layers) for p, x in wanted.items()}
+  names = layout.stored_names(wanted, frozen_layers)
   shapes = {
     name: layout.stored_shape(path, wanted[path].shape)
     for path in wanted
     for name in names[path]
   }
   files = _locate(source)
-  _check(source, files, shapes)
+  _check(source, files, shapes, embedding=names["embedding",][0])
   return {
     path: _assemble(path, x, [(files[name], name) for name in names[path]])
     for path, x in wanted.items()
@@ -88,13 +88,16 @@ def _some(names: Collection[str]) -> str:
 
 
 def _check(
-  source: str, files: Mapping[str, str], shapes: Mapping[str, tuple[int, ...]]
+  source: str,
+  files: Mapping[str, str],
+  shapes: Mapping[str, tuple[int, ...]],
+  embedding: str,
 ) -> None:
   """Compares the checkpoint's headers with the config, before anything is loaded."""
   fix = f"Check that the weights and {hub.CONFIG} come from the same model."
   spare_head = layout.HEAD in files and layout.HEAD not in shapes
   if spare_head:
-    shapes = {**shapes, layout.HEAD: shapes[layout.EMBEDDING]}
+    shapes = {**shapes, layout.HEAD: shapes[embedding]}
   if absent := shapes.keys() - files.keys():
     if absent == {layout.HEAD}:
       fix = f"If it shares the embedding, set tie_word_embeddings in {hub.CONFIG}."
@@ -113,18 +116,18 @@ def _check(
       )
     if found != shape:
       raise UsageError(f"{name} in {source} has shape {found}, not {shape}. {fix}")
-  if spare_head and not _head_is_embedding(files, shapes[layout.HEAD][0]):
+  if spare_head and not _head_equals(files, embedding, shapes[layout.HEAD][0]):
     raise UsageError(
       f"{source} has tied embeddings, but its {layout.HEAD} differs from its "
-      f"{layout.EMBEDDING}. Set tie_word_embeddings to false in {hub.CONFIG}."
+      f"{embedding}. Set tie_word_embeddings to false in {hub.CONFIG}."
     )
 
 
-def _head_is_embedding(files: Mapping[str, str], rows: int) -> bool:
+def _head_equals(files: Mapping[str, str], other: str, rows: int) -> bool:
   for start in range(0, rows, _COMPARED_ROWS):
     block = (slice(start, min(start + _COMPARED_ROWS, rows)),)
     head, embedding = (
-      _block(files[name], name, block) for name in (layout.HEAD, layout.EMBEDDING)
+      _block(files[name], name, block) for name in (layout.HEAD, other)
     )
     if not np.array_equal(head, embedding):
       return False

@@ -11,7 +11,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from arl_jax.models import attention, checks, products, rope
 from arl_jax.models.architecture import Architecture
-from arl_jax.models.interface import Attend
+from arl_jax.models.interface import Attend, Embedded
 
 _FIRST_LOGIT_SCALE = 0.1
 """The spread of a random model's logits: its first policy is close to uniform."""
@@ -30,8 +30,8 @@ class Options:
     remat: Whether to keep only each layer's input, and compute the rest again.
     lora_rank: Above 0, only adapters of this rank are trained (arXiv:2106.09685).
     lora_alpha: An adapter's output is multiplied by `lora_alpha / lora_rank`.
-    frozen_layers: Above 0, the embedding and this many of the lowest layers are not
-      trained, and the backward pass ends above them.
+    frozen_layers: Above 0, the embedding, any image encoder and this many of the
+      lowest layers are not trained, and the backward pass ends above them.
   """
 
   remat: bool = False
@@ -49,6 +49,21 @@ class Options:
   def lora_scale(self) -> float:
     """The factor on an adapter's output."""
     return self.lora_alpha / self.lora_rank if self.lora_rank else 0.0
+
+
+def embedding_scale(architecture: Architecture) -> float:
+  """The spread of a random model's embedding, which is small if it is also the head."""
+  return (
+    _FIRST_LOGIT_SCALE / math.sqrt(architecture.width) if architecture.tied else 1.0
+  )
+
+
+def recomputed(layer: type[nn.Module], options: Options) -> Any:
+  """A layer that is computed again in the backward pass, wholly or in part."""
+  # Even without `remat`, only projections' and attention's results are kept. The rest
+  # is cheaper to compute again than to store and fetch, and is most of the memory.
+  kept = jax.checkpoint_policies.save_only_these_names(_PROJECTED, attention.ATTENDED)
+  return nn.remat(layer, prevent_cse=False, policy=None if options.remat else kept)
 
 
 class Norm(nn.Module):
@@ -153,17 +168,24 @@ class Network(nn.Module):
 
   @nn.compact
   def __call__(
-    self, tokens: jax.Array, positions: jax.Array, cache: Any
+    self,
+    tokens: jax.Array,
+    positions: jax.Array,
+    cache: Any,
+    embedded: Embedded | None = None,
   ) -> tuple[jax.Array, Any]:
     a, frozen = self.architecture, self.options.frozen_layers
     shape = (a.vocab_size, a.width)
     small = nn.initializers.normal(_FIRST_LOGIT_SCALE / math.sqrt(a.width))
-    init = small if a.tied else nn.initializers.normal(1.0)
+    init = nn.initializers.normal(embedding_scale(a))
     embedding = self.param("embedding", init, shape, jnp.float32)
     if not a.tied:
       self.param("head", small, shape, jnp.float32)
 
     stream = products.look_up(jnp.asarray(embedding), tokens)
+    if embedded is not None:
+      vectors, mask = embedded
+      stream = jnp.where(mask[..., None], vectors.astype(jnp.float32), stream)
     rotation = a.rope.rotation(positions, a.head_dim)
     if frozen:
       lower = jax.lax.stop_gradient(jax.tree.map(lambda x: x[:frozen], cache))
@@ -181,12 +203,8 @@ class Network(nn.Module):
 
   @nn.nowrap
   def _stack(self, name: str, length: int, options: Options) -> nn.Module:
-    # Even without `remat`, only projections' and attention's results are kept. The rest
-    # is cheaper to compute again than to store and fetch, and is most of the memory.
-    kept = jax.checkpoint_policies.save_only_these_names(_PROJECTED, attention.ATTENDED)
-    layer = nn.remat(Layer, prevent_cse=False, policy=None if options.remat else kept)
     return nn.scan(
-      layer,
+      recomputed(Layer, options),
       variable_axes={"params": 0},
       split_rngs={"params": True},
       variable_broadcast=UNSTACKED,

@@ -16,6 +16,7 @@ from arl_jax.errors import UsageError
 from arl_jax.models import hub, layout
 from arl_jax.models.decoder import Decoder
 from arl_jax.models.interface import Params
+from arl_jax.models.vision import Vision
 
 SHARD_BYTES = 5_000_000_000
 """A model is split into files of at most this size, unless one tensor is larger."""
@@ -86,6 +87,13 @@ def export(
     multihost_utils.sync_global_devices("export")
 
 
+def write_processor(vision: Vision, folder: str | os.PathLike[str]) -> None:
+  """Writes what transformers' `AutoProcessor` needs beside the tokenizer."""
+  out = epath.Path(folder)
+  hub.write_json(out / hub.PREPROCESSOR_CONFIG, vision.to_preprocessor_config())
+  hub.write_json(out / hub.PROCESSOR_CONFIG, {"image_seq_len": vision.tokens})
+
+
 def _check_folder(out: epath.Path, adapter_only: bool, base_name: str | None) -> None:
   if base_name and os.path.realpath(base_name) == os.path.realpath(out):
     raise UsageError(f"{out} holds the model that was trained. Export somewhere else.")
@@ -101,6 +109,7 @@ def _check_folder(out: epath.Path, adapter_only: bool, base_name: str | None) ->
 
 def _tensors(decoder: Decoder, params: Params, adapter_only: bool) -> list[_Tensor]:
   weights = layout.flatten(params)
+  names = layout.stored_names(weights, decoder.options.frozen_layers)
 
   def stored(path: layout.Path, layer: int) -> np.ndarray:
     x = weights[path][layer] if layout.is_stacked(path) else weights[path]
@@ -124,9 +133,7 @@ def _tensors(decoder: Decoder, params: Params, adapter_only: bool) -> list[_Tens
     )
     for path, x in sorted(weights.items())
     if layout.is_adapter(path) == adapter_only
-    for layer, name in enumerate(
-      layout.stored_names(path, x.shape, decoder.options.frozen_layers)
-    )
+    for layer, name in enumerate(names[path])
   ]
 
 
@@ -166,8 +173,13 @@ def _write_adapter(
     "bias": "none",
     "target_modules": layout.PROJECTIONS,
   }
-  if options.frozen_layers:
-    layers = range(options.frozen_layers, decoder.architecture.layers)
+  layers = range(options.frozen_layers, decoder.architecture.layers)
+  if decoder.vision:
+    # The image encoder has modules of the same names, and no adapters.
+    numbers, names = "|".join(map(str, layers)), "|".join(layout.PROJECTIONS)
+    config["target_modules"] = rf".*text_model\.layers\.({numbers})\.\w+\.({names})"
+    config["task_type"] = None
+  elif options.frozen_layers:
     config["layers_to_transform"] = list(layers)
   _write_tensors(out / hub.ADAPTER_WEIGHTS, tensors)
   hub.write_json(out / hub.ADAPTER_CONFIG, config)

@@ -7,6 +7,7 @@ from typing import Any
 
 from arl_jax import models
 from arl_jax.errors import UsageError
+from arl_jax.models import saving
 from arl_jax.run import assembly, machine, opening, trained
 from arl_jax.run.folder import is_run
 
@@ -56,6 +57,9 @@ def export(
     base_name=settings.name if has_base else None,
   )
   if machine.is_leader():
-    tokenizer = policy.actions.chat.vocabulary.tokenizer
-    tokenizer.save_pretrained(pathlib.Path(out).expanduser())
+    words, folder = policy.actions.chat.vocabulary, pathlib.Path(out).expanduser()
+    words.tokenizer.save_pretrained(folder)
+    # Transformers' processor always frames an image, as the tiny model does not.
+    if model.vision and model.image_frame(words)[0]:
+      saving.write_processor(model.vision, folder)
   return run.step

@@ -22,6 +22,9 @@ from arl_jax.text.vocabulary import Vocabulary
 TINY, BUILTIN = "tiny", "builtin"
 # Beside a config.json, transformers may rebuild a tokenizer as that family's own.
 _SAVED_TOKENIZER = "tokenizer"
+# ASCII's substitute character, which text does not use, marks the tiny model's images.
+_SUBSTITUTE = "\x1a"
+_WITHOUT_VALUE_HEAD = ("teacher", "opponent")
 
 
 class Opened(NamedTuple):
@@ -73,6 +76,11 @@ def policy_model(
       max_positions=settings.max_positions,
       options=options,
       stop_ids=() if stop is None else (stop,),
+      image_size=settings.image_size,
+      patch_size=settings.patch_size,
+      image_tokens=settings.image_tokens,
+      vision_layers=settings.vision_layers,
+      image_token_id=next(iter(words().encode(_SUBSTITUTE)), 0),
     )
     return Opened(model)
   if is_run(settings.name):
@@ -85,11 +93,11 @@ def policy_model(
 def aide(
   role: str, name: str, saved: pathlib.Path | None, words: Vocabulary, mesh: Mesh
 ) -> Opened:
-  """A teacher or a reward model, which must read the policy's tokens."""
+  """A teacher, an opponent or a reward model, which must read the policy's tokens."""
   if saved:
     return Opened(models.pretrained(saved / role, random_weights=True))
   run = trained.find(name) if is_run(name) else None
-  if role != "teacher" and (run is None or run.config.algo.loss != role):
+  if role not in _WITHOUT_VALUE_HEAD and (run is None or run.config.algo.loss != role):
     raise UsageError(
       f"algo.{role} must be the folder of a run with --algo.name={role}, and {name} is "
       "not."
