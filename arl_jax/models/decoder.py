@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -106,7 +106,8 @@ class Decoder(Model):
         f"{list(images.shape)}."
       )
     variables = {"params": self._held(params)[layout.VISION]}
-    return network.apply(variables, encoder.pixels(images, network.vision.size))
+    pixels = encoder.pixels(images, network.vision.size)
+    return cast(jax.Array, network.apply(variables, pixels))
 
   def image_frame(self, vocabulary: Any) -> tuple[list[int], int, list[int]]:
     """Idefics3's tokens around an image, or none for a model without `<image>`."""

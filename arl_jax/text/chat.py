@@ -61,6 +61,9 @@ class Chat:
       ]
     for message in self._preamble:
       vocabulary.check_plain(message["content"], "the system prompt and examples")
+    # Some templates for images print only content that is a list of parts.
+    self._in_parts = False
+    self._in_parts = _FIRST not in self.render([_FIRST])
     self.head, self.close = _around(self.render([_FIRST]), _FIRST)
     _, history = _around(self.render([_FIRST, _REPLY, _SECOND]), _FIRST)
     before_reply, after_reply = _around(history, _REPLY)
@@ -134,12 +137,17 @@ class Chat:
       for i, content in enumerate(contents)
     ]
     messages[-1]["role"] = last
+    conversation: list[Any] = self._preamble + messages
+    if self._in_parts:
+      conversation = [
+        x | {"content": [{"type": "text", "text": x["content"]}]} for x in conversation
+      ]
     tokenizer = self.vocabulary.tokenizer
     # The call is replaced in the source, as transformers passes no functions to it.
     source = _NOW.sub(lambda x: _TODAY.strftime(x[1]), tokenizer.get_chat_template())
     try:
       return tokenizer.apply_chat_template(
-        self._preamble + messages,
+        conversation,
         tools=list(tools) or None,
         chat_template=source,
         tokenize=False,

@@ -16,6 +16,11 @@ CONFIG = {
 }
 SLIDING = {"use_sliding_window": True, "sliding_window": 64, "max_window_layers": 1}
 LLAMA3 = {"rope_type": "llama3", "factor": 8, "high_freq_factor": 4}
+SEEING = {
+  "model_type": "idefics3",
+  "text_config": CONFIG,
+  "vision_config": {"patch_size": 16},
+}
 
 
 @pytest.mark.parametrize(
@@ -42,6 +47,15 @@ LLAMA3 = {"rope_type": "llama3", "factor": 8, "high_freq_factor": 4}
     ({"vocab_size": "40"}, "vocab_size"),
     ({"tie_word_embeddings": "false"}, "tie_word_embeddings"),
     ({"num_key_value_heads": 4}, "key-value heads"),
+    (SEEING | {"model_type": "smolvlm"}, "'smolvlm'.*idefics3"),
+    (SEEING | {"architectures": ["Idefics3Model"]}, "Idefics3Model"),
+    (SEEING | {"quantization_config": {"quant_method": "awq"}}, "quantised"),
+    (SEEING | {"text_config": None}, "text_config must be"),
+    (SEEING | {"text_config": {"model_type": "mistral"}}, "text_config.*'mistral'"),
+    (SEEING | {"vision_config": {"hidden_act": "relu"}}, "'relu'.*gelu_pytorch_tanh"),
+    (SEEING | {"vision_config": {"num_channels": 1}}, "num_channels"),
+    (SEEING | {"vision_config": {"image_size": [8, 16]}}, "image_size"),
+    (SEEING | {"scale_factor": 3}, "scale_factor"),
   ],
 )
 def test_refusals(change, message):
@@ -65,6 +79,7 @@ def test_a_sliding_window_that_never_acts_is_accepted(change):
     {"model_type": "llama", "attention_bias": True, "mlp_bias": True, "head_dim": 8},
     {"model_type": "qwen3", "rope_scaling": {"type": "yarn", "factor": 4}},
     {"rope_parameters": {**LLAMA3, "low_freq_factor": 1, "rope_theta": 5e5}},
+    SEEING | {"tie_word_embeddings": True, "scale_factor": 7, "image_token_id": 3},
   ],
 )
 def test_a_written_config_reads_back(change):

@@ -21,6 +21,11 @@ WITH_TOOLS = (
   "{% else %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endif %}"
   "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
+IN_PARTS = (
+  "<|im_start|>{% for m in messages %}{{ m.role | capitalize }}: "
+  "{% for part in m.content if part.type == 'text' %}{{ part.text }}{% endfor %}"
+  "<|im_end|>\n{% endfor %}{% if add_generation_prompt %}Assistant:{% endif %}"
+)
 
 
 def framing(tokenizer, most=99):
@@ -34,6 +39,17 @@ def test_an_episodes_tokens_are_the_templates(family):
   ids = frames.first("Guess it", []) + frames.reply("up")
   ids += frames.later("Higher.", [], False)
   assert ids == words.encode_start(Chat(words).render(["Guess it", "up", "Higher."]))
+
+
+def test_a_template_that_wants_a_list_of_parts_gets_one():
+  tokenizer = copy.deepcopy(fake_tokenizers.chatml())
+  tokenizer.chat_template = IN_PARTS
+  frames, words = framing(tokenizer)
+  ids = frames.first("Go", []) + frames.reply("up") + frames.later("No", [], False)
+  assert words.decode(ids) == (
+    "<|im_start|>User: Go<|im_end|>\nAssistant: up<|im_end|>\n"
+    "User: No<|im_end|>\nAssistant:"
+  )
 
 
 def test_schemas_and_a_tools_reply_go_through_a_template_that_knows_tools():
