@@ -8,6 +8,7 @@ import signal
 import tempfile
 import time
 
+import numpy as np
 import pytest
 
 from arl_jax.errors import InfrastructureError, UsageError
@@ -153,6 +154,30 @@ def test_pages_with_no_expert(env):
   assert env.step("click Submit").reward == 1
   with pytest.raises(UsageError, match="no expert"):
     env.expert()
+
+
+def test_a_screenshot_shows_the_page_as_it_is_now(env):
+  env.reset(task("enter-text"), 0)
+  first = env.image()
+  env.step("type Jerald")
+  typed = env.image()
+  env.reset(task("click-dialog"), 0)
+  other = env.image()
+  env.reset(task("enter-text"), 0)
+
+  assert (first.shape, first.dtype) == ((210, 160, 3), np.uint8)
+  # The instruction is on yellow, in the top 50 rows, and the rest is on white.
+  assert first[[0, 49, 50, 209], 159].tolist() == [[255, 255, 0]] * 2 + [[255] * 3] * 2
+  assert (typed[:50] == first[:50]).all() and (typed != first).any()
+  assert (other != first).any()
+  np.testing.assert_array_equal(env.image(), first)
+
+
+def test_the_page_can_be_left_to_the_screenshot(env, monkeypatch):
+  monkeypatch.setattr(env, "describe", False)
+  played = play(env, task("login-user"))
+  assert played.first.splitlines()[1:] == ['Reply click NAME or type "TEXT" into NAME']
+  assert [x.text for x in played.steps] == ["OK.", "OK.", "Done."]
 
 
 def test_names_are_unique():

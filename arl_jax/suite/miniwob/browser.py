@@ -1,5 +1,6 @@
 """Headless Chromium with MiniWoB++ pages in it. Each action is one call into it."""
 
+import base64
 import contextlib
 import os
 import pathlib
@@ -10,6 +11,7 @@ from typing import Any
 from arl_jax.errors import InfrastructureError
 
 _SECONDS = 180  # Many browsers that start at once are slow to answer.
+_TASK_AREA = {"x": 0, "y": 0, "width": 160, "height": 210, "scale": 1}
 _FLAGS = (
   "--headless",
   "--disable-gpu",
@@ -71,7 +73,11 @@ if (window !== top) {
 }
 """
 
-_HOST = r"""<!DOCTYPE html><meta charset="utf-8"><body><script>
+_HOST = r"""<!DOCTYPE html><meta charset="utf-8"><style>
+iframe { position: fixed; inset: 0; border: 0; width: 500px; height: 240px }
+/* Until a screenshot, pages are not painted, which would be most of the work. */
+body:not(.painted) iframe { opacity: 0 }
+</style><body><script>
 const loaded = new Map();
 const HIDDEN = '#query, #reward-display, #sync-task-cover, #click-canvas, script';
 const CONTROLS = 'input, textarea, select, button, [contenteditable=true]';
@@ -86,8 +92,6 @@ async function start(url, seed, reuse) {
   }
   if (!frame) {
     frame = Object.assign(document.createElement('iframe'), {src: url});
-    // Laid out but not painted, which would be most of the work.
-    frame.style = 'width: 500px; height: 240px; opacity: 0';
     await new Promise(done => { frame.onload = done; document.body.append(frame); });
     frame.contentDocument.body.style.caretAnimation = 'manual';
     if (reuse) loaded.set(frame.src, frame);
@@ -134,6 +138,18 @@ function look() {
   const found = children(page.document.body, 'auto');
   nodes = found.map(x => x.node);
   return {elements: found.map(x => [x.kind, x.name, x.value ?? '', x.options ?? []])};
+}
+
+async function paint() {
+  document.body.className = 'painted';
+  // An icon loads when it is first shown, and would otherwise be there only by chance.
+  const styles = [...page.document.querySelectorAll('body *')].map(
+    x => page.getComputedStyle(x));
+  const pictures = styles.map(x => x.content + x.backgroundImage).join();
+  const urls = new Set([...pictures.matchAll(/url\("(.*?)"\)/g)].map(x => x[1]));
+  const icons = [...urls].map(src => Object.assign(new page.Image(), {src}));
+  await Promise.allSettled([...icons, ...page.document.images].map(x => x.decode()));
+  return {};
 }
 
 function children(parent, cursor) {
@@ -242,6 +258,14 @@ class Browser:
   def act(self, verb: str, element: int, text: str | int) -> dict[str, Any]:
     """Clicks an element, types `text` into it, or selects its option of that index."""
     return self._call("(...values) => act(...values)", verb, element, text)
+
+  def screenshot(self) -> bytes:
+    """A PNG of the instruction and the task's area."""
+    self._call("() => paint()")
+    request = {"clip": _TASK_AREA, "optimizeForSpeed": True}
+    with self._watched():
+      reply = self._driver.execute_cdp_cmd("Page.captureScreenshot", request)
+    return base64.b64decode(reply["data"])
 
   def close(self) -> None:
     """Ends the browser and its driver."""

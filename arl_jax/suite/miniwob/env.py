@@ -3,11 +3,12 @@
 import contextlib
 import functools
 import importlib.util
+import io
 import pathlib
 import re
 import runpy
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from arl_jax import imports
 from arl_jax.errors import InfrastructureError, UsageError, unknown
@@ -15,6 +16,9 @@ from arl_jax.hosted.base import HostedEnv, Step, Task, column
 from arl_jax.suite.miniwob.browser import Browser
 from arl_jax.suite.miniwob.experts import EXPERTS
 from arl_jax.suite.miniwob.view import MAX_COMMANDS, View
+
+if TYPE_CHECKING:
+  import numpy as np
 
 _PAGES = ("click-button", "click-link", "click-option", "enter-text", "login-user")
 _FIRST_TEST_SEED = 1_000_000
@@ -30,6 +34,7 @@ class MiniWob(HostedEnv):
     test_seeds: Test tasks for each page.
     text: Whether to show the text between the controls.
     max_turns: Actions in an episode.
+    describe: Whether to describe the page in words. If not, only `image` shows it.
   """
 
   def __init__(
@@ -39,6 +44,7 @@ class MiniWob(HostedEnv):
     test_seeds: int = 200,
     text: bool = True,
     max_turns: int = 8,
+    describe: bool = True,
   ):
     imports.require("miniwob", "web")
     imports.require("selenium", "web")
@@ -54,6 +60,7 @@ class MiniWob(HostedEnv):
         raise UsageError(f"{name} is {count}. Choose from 1 to {_FIRST_TEST_SEED:,}.")
     self.pages, self.text, self.max_turns = list(dict.fromkeys(pages)), text, max_turns
     self.train_seeds, self.test_seeds = train_seeds, test_seeds
+    self.describe = describe
     self._browser: Browser | None = None
 
   def generate(self, test: bool) -> Sequence[Task]:
@@ -86,7 +93,8 @@ class MiniWob(HostedEnv):
     strings = [*re.findall('"([^"]+)"', instruction), *self._fields.values()]
     self._strings = [x for x in dict.fromkeys(map(str, strings)) if x]
     self._view = View(seen["elements"], self.text)
-    return f"{instruction}\n{self._view.describe()}\n{self._view.usage()}"
+    page = f"{self._view.describe()}\n" if self.describe else ""
+    return f"{instruction}\n{page}{self._view.usage()}"
 
   def step(self, action: str) -> Step:
     assert self._browser, "Call reset first."
@@ -101,10 +109,19 @@ class MiniWob(HostedEnv):
       won = (seen["reward"] or 0) >= 1
       return Step("Done." if won else "Failed.", float(won), terminated=True)
     self._view = view = View(seen["elements"], self.text)
-    text = view.describe(before)
+    text = view.describe(before) if self.describe else "OK."
     if view.usage() != before.usage():
       text += f"\n{view.usage()}"
     return Step(text, info={"state": view.describe()})
+
+  def image(self) -> "np.ndarray":
+    """A screenshot of the instruction and the page: `[210, 160, 3]` uint8."""
+    import numpy as np
+    from PIL import Image
+
+    assert self._browser, "Call reset first."
+    with Image.open(io.BytesIO(self._browser.screenshot())) as picture:
+      return np.array(picture.convert("RGB"))
 
   def legal(self) -> Sequence[str] | None:
     return list(self._view.commands(self._strings))[:MAX_COMMANDS] or None
