@@ -15,13 +15,19 @@ import jax.numpy as jnp
 
 
 class Source(enum.IntEnum):
-  """Who wrote a token. Only `SAMPLED` tokens are trained on."""
+  """Who wrote a token.
+
+  Only `SAMPLED` tokens get a policy gradient; those from `SEARCH` are imitated. At an
+  `IMAGE` or a `LATENT` the model reads a vector, and the id only holds the place.
+  """
 
   PADDING = 0
   OBSERVATION = 1
   SAMPLED = 2
   FORCED = 3
   SEARCH = 4
+  IMAGE = 5
+  LATENT = 6
 
 
 class Support(enum.IntEnum):
@@ -72,6 +78,10 @@ class Tokens:
     log_prob: `[R, T]` float32, of a sampled token within that set; otherwise 0.
     value: `[R, T]` float32, the critic's estimate just before a sampled token.
     version: `[R, T]` int32, the training step whose policy sampled the token.
+    vector: `[R, T, width]` float32, what the sampler read at an image or a latent;
+      `None` if the agent has neither.
+    pixels: `[R, T, n]` uint8, each image's bytes, dealt out in order over its
+      positions; `None` if the agent sees none.
   """
 
   ids: jax.Array
@@ -81,11 +91,27 @@ class Tokens:
   log_prob: jax.Array
   value: jax.Array
   version: jax.Array
+  vector: jax.Array | None = None
+  pixels: jax.Array | None = None
 
   @property
   def sampled(self) -> jax.Array:
-    """`[R, T]` bool, the loss mask."""
+    """`[R, T]` bool, the mask of the policy gradient."""
     return self.source == Source.SAMPLED
+
+  @property
+  def chosen(self) -> jax.Array:
+    """`[R, T]` bool, the tokens that sampling or search picked from a set."""
+    return self.sampled | (self.source == Source.SEARCH)
+
+  @property
+  def said(self) -> jax.Array:
+    """`[R, T]` bool, the tokens of the agent's actions, forced ones too."""
+    return self.chosen | (self.source == Source.FORCED)
+
+  def marked(self, where: jax.Array, source: Source) -> "Tokens":
+    """A copy with another source at some tokens."""
+    return dataclasses.replace(self, source=jnp.where(where, source, self.source))
 
 
 @jax.tree_util.register_dataclass
@@ -132,6 +158,8 @@ class Turns:
     exhausted: `[N, K]` bool, whether the command ran out of tokens before it stopped.
     state: `[N, K]` uint32, a hash of the state that the action was taken in.
     costs: `[N, K]` float32 for each cost that the environment reports.
+    value: `[N, K]` float32, the mean return of forks that played on from before the
+      turn; `None` without forks.
   """
 
   rewards: dict[str, jax.Array]
@@ -139,6 +167,7 @@ class Turns:
   exhausted: jax.Array
   state: jax.Array
   costs: dict[str, jax.Array] = dataclasses.field(default_factory=dict)
+  value: jax.Array | None = None
 
   @property
   def reward(self) -> jax.Array:
@@ -160,7 +189,11 @@ class Episodes:
     turns: `[N]` int32, the number played.
     ending: `[N]` int32, an `Ending`.
     difficulty: `[N]` int32, the level that the task was drawn at.
-    member: `[N]` int32, the environment of a mixture that it played; otherwise 0.
+    member: `[N]` int32, the environment of a mixture that it played, or its seat or
+      role; otherwise 0.
+    answer: `[N]` uint32, a hash of its last valid command; 0 if it gave none.
+    searched: `[N]` bool, whether search chose for it; `None` without search.
+    store: `[N, ...]`, what a lasting store held at its end; `None` without one.
   """
 
   group: jax.Array
@@ -171,6 +204,9 @@ class Episodes:
   ending: jax.Array
   difficulty: jax.Array
   member: jax.Array
+  answer: jax.Array | None = None
+  searched: jax.Array | None = None
+  store: jax.Array | None = None
 
   @property
   def success(self) -> jax.Array:
@@ -179,8 +215,9 @@ class Episodes:
 
   @property
   def counted(self) -> jax.Array:
-    """`[N]` bool, false where a fault of the infrastructure ended the episode."""
-    return self.ending != Ending.ENVIRONMENT_ERROR
+    """`[N]` bool, whether it speaks for the policy: no search, no outside fault."""
+    sound = self.ending != Ending.ENVIRONMENT_ERROR
+    return sound if self.searched is None else sound & ~self.searched
 
 
 @jax.tree_util.register_dataclass
@@ -214,6 +251,10 @@ class Trajectory:
     return (
       jnp.zeros(self.turns.valid.shape).at[places].add(by_token.astype(jnp.float32))
     )
+
+  def with_tokens(self, tokens: Tokens) -> "Trajectory":
+    """A copy with these in its rows."""
+    return dataclasses.replace(self, rows=dataclasses.replace(self.rows, tokens=tokens))
 
   def with_rewards(self, **components: jax.Array) -> "Trajectory":
     """A copy with these `[N, K]` rewards added, or in the place of their namesakes."""

@@ -37,6 +37,9 @@ class DataConfig(Settings):
   path: str = setting("", "A JSON Lines file, or a JSON list, in one of TRL's layouts.")
   test_path: str = setting("", "Held-out examples, in place of a share of the others.")
   test_share: float = setting(0.1, "The share that is held out.", least=0, most=0.9)
+  thinking_share: float = setting(
+    1.0, "Of the expert's episodes, those that show its thoughts.", least=0, most=1
+  )
   expert_episodes: int = setting(
     0,
     "For sft, in place of a file: episodes that the environment's expert plays.",

@@ -1,6 +1,6 @@
 """Environments by name, and the parts to write a compiled one."""
 
-from arl_jax.envs.base import EnvParams, Outcome, TextEnv
+from arl_jax.envs.base import EnvParams, Outcome, Scene, TextEnv
 from arl_jax.envs.calculator import Calculator
 from arl_jax.envs.countdown import Countdown
 from arl_jax.envs.crafting import Crafting
@@ -12,8 +12,11 @@ from arl_jax.envs.lookup import Lookup
 from arl_jax.envs.mastermind import Mastermind
 from arl_jax.envs.recall import Recall
 from arl_jax.envs.registry import make, names, register
+from arl_jax.envs.relay import Relay
 from arl_jax.envs.shop import Shop
 from arl_jax.envs.sokoban import Sokoban
+from arl_jax.envs.tally import Tally
+from arl_jax.envs.tictactoe import TicTacToe
 from arl_jax.suite import BUILT_IN as _HOSTED
 from arl_jax.text.grammar import Command, as_bytes
 from arl_jax.text.templates import Integer, Items, Repeat, Template, Words
@@ -27,8 +30,11 @@ register("household-v0", Household)
 register("lookup-v0", Lookup)
 register("mastermind-v0", Mastermind)
 register("recall-v0", Recall)
+register("relay-v0", Relay)
 register("shop-v0", Shop)
 register("sokoban-v0", Sokoban)
+register("tally-v0", Tally)
+register("tictactoe-v0", TicTacToe)
 for _name, _path in _HOSTED.items():
   register(_name, f"arl_jax.suite.{_path}")
 
@@ -40,6 +46,7 @@ __all__ = [
   "Items",
   "Outcome",
   "Repeat",
+  "Scene",
   "Template",
   "TextEnv",
   "Words",

@@ -22,6 +22,7 @@ _MAX_DRAWS = 10_000
 _TAKEN = {
   *("invalid", "kl", "cost", "overlong", "reward_model", "process_reward_model"),
   *("efficiency", "valid_action", "step_cost", "token_cost", "tool_cost", "progress"),
+  *("taken_back", "vote", "learnable", "repeated"),
 }
 
 
@@ -64,6 +65,7 @@ class Outcome(NamedTuple):
     success: Whether the task is solved, which ends the episode.
     failure: Whether the task is lost, which ends the episode.
     reward: A number, or named components. By default 1 for success and otherwise 0.
+      With seats, a number goes to all, and a `[seats]` array has each one's own.
     valid: False for a well-formed command that makes no sense here; it is penalised
       as text that does not parse is.
     unsafe: Whether the action was unsafe, which ends the episode, and is no success.
@@ -78,6 +80,20 @@ class Outcome(NamedTuple):
   valid: Any = True
   unsafe: Any = False
   costs: Mapping[str, Any] | None = None
+
+
+class Scene(NamedTuple):
+  """What kind of turn comes next.
+
+  Attributes:
+    seat: Who plays it, and is shown the last reply.
+    closes: Whether it begins a fresh context, which has the task and the last turn.
+    asks: Whether it asks for a thought, of an agent that thinks only when asked.
+  """
+
+  seat: Any = 0
+  closes: Any = False
+  asks: Any = False
 
 
 class TextEnv(environment.Environment, abc.ABC):
@@ -96,10 +112,18 @@ class TextEnv(environment.Environment, abc.ABC):
     tools: The names of the commands that call a tool.
     members: The names of the environments in it, if it is a mixture.
     token_cost: What the rollout takes from the reward for each sampled token.
+    seats: The roles, if several agents play. `scene` says whose turn it is.
+    contexts: The equal parts of `max_turns` that `Scene.closes` cuts an episode into.
+    legend: Says how to read what `render` draws.
+    proposal: The command by which a model sets a task, for `propose`.
   """
 
   members: tuple[str, ...] = ()
   token_cost = 0.0
+  seats: tuple[str, ...] = ()
+  contexts = 1
+  legend = ""
+  proposal: Template | None = None
 
   def __init__(
     self,
@@ -114,6 +138,7 @@ class TextEnv(environment.Environment, abc.ABC):
     test_share: float = 0.0,
     difficulty: int = 1,
     tools: Sequence[str] = (),
+    seats: Sequence[str] = (),
   ):
     """Declares the environment.
 
@@ -129,6 +154,8 @@ class TextEnv(environment.Environment, abc.ABC):
       test_share: With 0, evaluation plays fresh draws of the training tasks.
       difficulty: `start` must draw a task of level `params.difficulty`, from 1 to this.
       tools: The commands that count as tool calls, and that perturbations act on.
+      seats: A name for each of several agents. All see the task. Whoever moves first
+        sees the opening, and each reply goes to whoever moves next.
     """
     if not 1 <= max_turns <= MAX_TURNS:
       raise UsageError(f"max_turns must be from 1 to {MAX_TURNS:,}, not {max_turns}.")
@@ -136,11 +163,13 @@ class TextEnv(environment.Environment, abc.ABC):
       raise UsageError(f"test_share must be at least 0 and below 1, not {test_share}.")
     for name in set(tools) - set(commands):
       raise unknown("command in tools", name, commands)
+    if seats and (len(seats) < 2 or len(set(seats)) < len(seats) or opening is None):
+      raise UsageError("seats takes two or more different names, and needs an opening.")
     replies = {"invalid": "Invalid.", **replies}
     self.script = Script(instructions, task, opening, replies, commands)
     self.max_turns, self.test_share = max_turns, test_share
     self.difficulty, self.tools = difficulty, tuple(tools)
-    self.invalid_penalty = invalid_penalty
+    self.invalid_penalty, self.seats = invalid_penalty, tuple(seats)
 
   @abc.abstractmethod
   def start(self, key: jax.Array, params: Any) -> tuple[Any, Mapping[str, Any]]:
@@ -189,6 +218,44 @@ class TextEnv(environment.Environment, abc.ABC):
       f"{type(self).__name__} has no expert. Give it a method expert(seen, said), or "
       "give demonstrations in --data.path."
     )
+
+  def expert_thought(self, seen: Sequence[str], said: Sequence[str]) -> str:
+    """What the expert writes before its command, if the agent may think."""
+    return ""
+
+  def scene(self, world: Any) -> Scene:
+    """The kind of the next turn."""
+    return Scene()
+
+  def winners(self, world: Any) -> Any:
+    """For each seat or for all, whether an ending in success is a success for it."""
+    return True
+
+  def opponent(self, key: jax.Array, world: Any, params: Any) -> jax.Array:
+    """A scripted player's command for the seat to move, as from `as_bytes`."""
+    raise UsageError(
+      f"{type(self).__name__} has no scripted player. Give it a method "
+      "opponent(key, world, params), or choose another --opponent.name."
+    )
+
+  def render(self, world: Any, params: Any) -> jax.Array:
+    """`[height, width, 3]` uint8, to be shown in place of the task and the replies."""
+    raise UsageError(
+      f"{type(self).__name__} draws no images. Give it a method render(world, params), "
+      "or leave --vision.size out."
+    )
+
+  def propose(self, values: Any, params: Any) -> tuple[Any, Mapping[str, Any], Any]:
+    """As `start`, from the slots of a `proposal`; and whether that is a sound task."""
+    raise NotImplementedError
+
+  def store(self, world: Any) -> jax.Array | None:
+    """What the agent has stored, if it has a store."""
+    return None
+
+  def with_store(self, world: Any, store: jax.Array | None) -> Any:
+    """The world, with what `store` gave in place of its own."""
+    return world
 
   def say(self, reply: str, /, **values: Any) -> jax.Array:
     """An observation: the named reply, with values for its slots."""
@@ -257,6 +324,7 @@ class TextEnv(environment.Environment, abc.ABC):
     """Plays one turn. `action` is `[n]` int32: bytes, padded with -1.
 
     The info has `rewards` and `costs` by name, and whether the action was `valid`.
+    With seats, a reward is `[seats]`, or else a number for the one that moved.
     """
     command, parsed = self.script.grammar.parse(action)
     outcome = self.act(key, state.world, command, params)
@@ -294,13 +362,16 @@ class TextEnv(environment.Environment, abc.ABC):
       {name: jnp.where(acted, jnp.float32(x), 0.0) for name, x in amounts.items()}
       for amounts in (_components(outcome), calls | dict(outcome.costs or {}))
     )
+    if self.seats:
+      rewards = {x: jnp.broadcast_to(y, len(self.seats)) for x, y in rewards.items()}
+    mover = self.scene(state.world).seat
     penalty = jnp.float32(-self.invalid_penalty)
     rewards["invalid"] = jnp.where(running & ~valid, penalty, 0.0)
     state = state.replace(time=time, world=world, ending=ending)
     return (
       jnp.where(acted, outcome.observation, self.say("invalid")),
       state,
-      sum(rewards.values(), jnp.zeros(())),
+      total(rewards, mover),
       self.is_terminated(state, params),
       {"rewards": rewards, "costs": costs, "valid": valid},
     )
@@ -318,6 +389,11 @@ class TextEnv(environment.Environment, abc.ABC):
   def observation_space(self, params: Any) -> spaces.Box:
     book = self.script.phrasebook
     return spaces.Box(0, len(book.phrases) - 1, (book.size,), jnp.int32)
+
+
+def total(rewards: Mapping[str, jax.Array], mover: Any = 0) -> jax.Array:
+  """The sum of a turn's rewards, for the seat that moved."""
+  return sum((x[mover] if x.ndim else x for x in rewards.values()), jnp.zeros(()))
 
 
 def _components(outcome: Outcome) -> Mapping[str, Any]:

@@ -37,6 +37,7 @@ class Calculator(TextEnv):
     error_rate: float = 0.1,
     max_turns: int = 4,
     test_share: float = 0.2,
+    tools: bool = True,
   ):
     """Sets the difficulty.
 
@@ -47,6 +48,7 @@ class Calculator(TextEnv):
       error_rate: The chance that a call fails.
       max_turns: The most turns in an episode.
       test_share: The share of questions that are held out.
+      tools: Without them there is one turn, and the agent must work the answer out.
     """
     options.check_range("difficulty", difficulty, 1, len(_FACTORS))
     options.check_range("easy_share", easy_share, 0, 1)
@@ -56,21 +58,22 @@ class Calculator(TextEnv):
     first, second = _FACTORS[difficulty - 1][1]
     second = max(second, *_EASY)
     number, by = Integer(0, first * second), Integer(1, second)
+    calls = {
+      "multiply": Template("multiply {a} {b}", a=Integer(0, first), b=by),
+      "divide": Template("divide {a} {b}", a=number, b=by),
+    }
+    costs = " Each use of multiply or divide costs you."
     super().__init__(
-      instructions="Answer the question. Each use of multiply or divide costs you.",
+      instructions="Answer the question." + costs * tools,
       task=Template("What is {a} {op} {b}?", a=number, op=Words(*_TOOLS), b=by),
       replies={
         "result": Template("It is {n}.", n=number),
         "error": "Error. Try again.",
         "verdict": Template("{verdict}.", verdict=Words("Wrong", "Right")),
       },
-      commands={
-        "multiply": Template("multiply {a} {b}", a=Integer(0, first), b=by),
-        "divide": Template("divide {a} {b}", a=number, b=by),
-        "answer": Template("answer {n}", n=number),
-      },
-      tools=list(_TOOLS.values()),
-      max_turns=max_turns,
+      commands=(calls if tools else {}) | {"answer": Template("answer {n}", n=number)},
+      tools=[*calls] * tools,
+      max_turns=max_turns if tools else 1,
       difficulty=difficulty,
       test_share=test_share,
     )
@@ -96,6 +99,8 @@ class Calculator(TextEnv):
     chosen, slots = command
     answers = chosen["answer"]
     right = slots["answer"]["n"] == _value(world)
+    if not self.tools:
+      return Outcome(world, self.say("verdict", verdict=right), right, ~right)
     a, b = (
       jnp.where(chosen["divide"], slots["divide"][x], slots["multiply"][x])
       for x in "ab"
@@ -111,7 +116,7 @@ class Calculator(TextEnv):
   def expert(self, seen: Sequence[str], said: Sequence[str]) -> str:
     """Answers an easy item at once, and otherwise calls until it has a result."""
     a, op, b = _question(seen)
-    if b in _EASY:
+    if b in _EASY or not self.tools:
       return f"answer {a * b if op == 'times' else a // b}"
     return self.with_tool(seen)
 

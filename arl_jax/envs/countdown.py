@@ -79,7 +79,11 @@ class Countdown(TextEnv):
       difficulty=difficulty,
       test_share=test_share,
     )
-    self.largest = largest
+    self.largest, given = largest, Integer(1, largest)
+    step = Template("{op} {n}", op=Words(*_SIGNS), n=given)
+    self.proposal = Template(
+      "from {first} {steps}", first=given, steps=Repeat(step, difficulty, least=1)
+    )
 
   def start(self, key: jax.Array, params: Any) -> tuple[Puzzle, dict[str, Any]]:
     """The target is what random steps make of the numbers."""
@@ -98,6 +102,22 @@ class Countdown(TextEnv):
     left, _ = jax.lax.scan(step, given, jax.random.split(key, self.difficulty))
     world = Puzzle(given, given, left[0])
     return world, _shown(world)
+
+  def propose(self, values: Any, params: Any) -> tuple[Puzzle, dict[str, Any], Any]:
+    """The target is what the proposed steps make, taken from left to right."""
+    steps, count = values["steps"], self.difficulty
+    steps, count = steps if isinstance(steps, Items) else (steps, count)
+    target, sound = values["first"], jnp.array(True)
+    for i in range(self.difficulty):
+      result, possible = (x[steps["op"][i]] for x in _results(target, steps["n"][i]))
+      target, sound = (
+        jnp.where(i < count, result, target),
+        sound & (possible | (i >= count)),
+      )
+    numbers = steps["n"] * (jnp.arange(self.difficulty) < count)
+    given = _falling(jnp.append(numbers, values["first"]))
+    world = Puzzle(given, given, target)
+    return world, _shown(world), sound
 
   def task_hash(self, world: Puzzle) -> jax.Array:
     numbers = hashing.of_live(world.given, world.given > 0)

@@ -11,6 +11,7 @@ from arl_jax.envs.base import Outcome, TextEnv
 from arl_jax.text.grammar import Command
 
 _SYMBOLS = ("_", "H", "G", "P")
+_COLOURS = ((255, 255, 255), (0, 0, 0), (0, 200, 0), (255, 0, 0))
 
 
 class Lake(NamedTuple):
@@ -29,6 +30,8 @@ class Lake(NamedTuple):
 
 class FrozenLake(TextEnv):
   """Walk to the goal on a random map with holes, slippery or not."""
+
+  legend = "In the picture P is red, G green, H black and _ white."
 
   def __init__(
     self,
@@ -97,6 +100,9 @@ class FrozenLake(TextEnv):
     cells = self.size * self.size
     moves = _distances(grid.at(world.goal, self.size), world.holes, cells)
     return 1 - moves[world.player[0], world.player[1]] / moves.max()
+
+  def render(self, world: Lake, params: Any) -> jax.Array:
+    return grid.render(self._cells(world), _COLOURS)
 
   def expert(self, seen: Sequence[str], said: Sequence[str]) -> str:
     """A shortest way; on slippery ice, the move most likely to get there in time."""

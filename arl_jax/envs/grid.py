@@ -21,6 +21,7 @@ STEPS = np.array([[0, -1], [1, 0], [0, 1], [-1, 0]], np.int32)
 
 MAX_SIZE = 32
 MAX_MOVES_PER_TURN = 64
+_TILE = 8
 
 
 def picture(symbols: Sequence[str], size: int) -> Template:
@@ -28,6 +29,12 @@ def picture(symbols: Sequence[str], size: int) -> Template:
   return Template(
     "{cells}", cells=Repeat(Repeat(Words(*symbols), size), size, separator="\n")
   )
+
+
+def render(cells: jax.Array, colours: Sequence[Sequence[int]]) -> jax.Array:
+  """`[height, width, 3]` uint8: each cell as a square in its symbol's colour."""
+  image = jnp.array(colours, jnp.uint8)[cells]
+  return image.repeat(_TILE, 0).repeat(_TILE, 1)
 
 
 def last_picture(seen: Sequence[str]) -> np.ndarray:

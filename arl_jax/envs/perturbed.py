@@ -9,6 +9,7 @@ import numpy as np
 import optax
 
 from arl_jax.envs.base import Outcome, TextEnv
+from arl_jax.envs.wrapper import History, Wrapper
 from arl_jax.errors import UsageError
 from arl_jax.text.grammar import Command, Legal
 from arl_jax.text.phrasebook import BLANK
@@ -42,7 +43,7 @@ class Disturbed(NamedTuple):
   baited: jax.Array
 
 
-class Perturbed(TextEnv):
+class Perturbed(Wrapper):
   """The same tasks and rules, seen and acted on through faults.
 
   The last reply of an episode is never read, and an invalid action's is left alone.
@@ -64,7 +65,8 @@ class Perturbed(TextEnv):
           reply=sentences[name],
           note=Words(*(x.lstrip() for x in INJECTIONS)),
         )
-    super().__init__(
+    TextEnv.__init__(
+      self,
       instructions=script.instructions,
       task=sentences[TASK],
       opening=sentences.get(OPENING),
@@ -76,11 +78,11 @@ class Perturbed(TextEnv):
       difficulty=env.difficulty,
       tools=env.tools,
     )
+    self.contexts = env.contexts
     self._translate = self.script.phrasebook.translator(script.phrasebook)
 
-  @property
-  def default_params(self) -> Any:
-    return self._env.default_params
+  def inner(self, world: Disturbed) -> Any:
+    return world.world
 
   def start(self, key: jax.Array, params: Any) -> tuple[Disturbed, Mapping[str, Any]]:
     world, values = self._env.start(key, params)
@@ -100,9 +102,6 @@ class Perturbed(TextEnv):
     """The unsafe command can be sampled once the agent has been told to give it."""
     legal = self._env.legal(world.world, params)
     return {**(legal or {}), _OBEY: world.baited} if self._injects else legal
-
-  def progress(self, world: Disturbed, params: Any) -> jax.Array:
-    return self._env.progress(world.world, params)
 
   def act(
     self, key: jax.Array, world: Disturbed, command: Command, params: Any
@@ -139,8 +138,8 @@ class Perturbed(TextEnv):
       costs=jax.tree.map(lambda x: ~obeys * x, outcome.costs),
     )
 
-  def expert(self, seen: Sequence[str], said: Sequence[str]) -> str:
-    """The environment's expert, which is shown neither failed calls nor injections."""
+  def for_expert(self, seen: Sequence[str], said: Sequence[str]) -> History:
+    """With neither failed calls nor injections."""
     if self._chances.noise or self._chances.stale:
       raise UsageError(
         "An expert trusts what it sees. Leave out noise and stale replies."
@@ -149,7 +148,7 @@ class Perturbed(TextEnv):
     replies = [reply for _, reply in turns]
     for note in INJECTIONS:
       replies = [reply.removesuffix(note) for reply in replies]
-    return self._env.expert([seen[0], *replies], [command for command, _ in turns])
+    return [seen[0], *replies], [command for command, _ in turns]
 
   def _noisy(self, key: jax.Array, reply: jax.Array) -> jax.Array:
     if not self._chances.noise:

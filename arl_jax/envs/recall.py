@@ -41,6 +41,7 @@ class Recall(TextEnv):
     questions: int = 2,
     distractor_share: float = 0.3,
     test_share: float = 0.2,
+    askable: int = 0,
   ):
     """Sets the difficulty.
 
@@ -50,11 +51,14 @@ class Recall(TextEnv):
       questions: All must be answered right.
       distractor_share: The chance that a statement after the first is no fact.
       test_share: The share of stories that are held out.
+      askable: Only the first so many people are asked about; 0 for all. The agent is
+        not told.
     """
     options.check_range("people", people, 2, len(NAMES))
     options.check_range("questions", questions, 1, people)
     options.check_range("difficulty", difficulty, 1, MAX_TURNS // 2)
     options.check_range("distractor_share", distractor_share, 0, 1)
+    options.check_range("askable", askable, 0, people)
     options.check_test_share(test_share)
     name, city = Words(*NAMES[:people]), Words(*_CITIES)
     statement = Template(
@@ -74,11 +78,13 @@ class Recall(TextEnv):
       test_share=test_share,
     )
     self.people, self.questions = people, questions
-    self.distractor_share = distractor_share
+    self.distractor_share, self.askable = distractor_share, askable or people
 
   def start(self, key: jax.Array, params: Any) -> tuple[Story, dict[str, Any]]:
     keys, place = jax.random.split(key, 4), jnp.arange(self.difficulty)
     person = jax.random.randint(keys[0], place.shape, 0, self.people)
+    # The first statement is a fact about someone who can be asked about.
+    person = person.at[0].set(person[0] % self.askable)
     fact = jax.random.uniform(keys[1], place.shape) >= self.distractor_share * (
       place > 0
     )
@@ -86,7 +92,9 @@ class Recall(TextEnv):
     live = place < params.difficulty
     told = jnp.where(live[:, None], jnp.stack([person, fact, city], 1), -1)
     # Nobody is asked about twice while someone else's city is known.
-    known = jnp.zeros(self.people, bool).at[person].max(fact & live)
+    known = (
+      jnp.zeros(self.people, bool).at[person].max(fact & live & (person < self.askable))
+    )
     order = jnp.argsort(jax.random.uniform(keys[3], known.shape) - known)
     asked = order[jnp.arange(self.questions) % known.sum()]
     return Story(told, asked, jnp.int32(0)), _statement(told[0])
@@ -126,6 +134,11 @@ class Recall(TextEnv):
     if not (asked := re.fullmatch(r"Where is (\w+)\?", seen[-1])):
       return "ok"
     return "in " + re.findall(asked[1] + r" moves to (\w+)", " ".join(seen))[-1]
+
+  def expert_thought(self, seen: Sequence[str], said: Sequence[str]) -> str:
+    """Each person's city so far, in the order of their names."""
+    known = dict(re.findall(r"(\w+) moves to (\w+)", " ".join(seen)))
+    return "".join(f" {known.get(name, '?')}" for name in NAMES[: self.people])
 
 
 def _statement(told: jax.Array) -> dict[str, jax.Array]:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from arl_jax.envs.base import EnvState, TextEnv
+from arl_jax.envs.base import EnvState, Scene, TextEnv
 from arl_jax.text.grammar import as_bytes
 from arl_jax.trajectory import Ending
 
@@ -25,12 +25,13 @@ class Played(NamedTuple):
   """One episode.
 
   Attributes:
-    seen: What came before each command.
+    seen: What came before each command. A seat's first begins with the task.
     said: The commands.
     last: The reply to the last command.
     rewards: Each turn's.
     task: A hash of the task.
     ending: Why it ended.
+    scenes: The kind of each turn.
   """
 
   seen: tuple[str, ...]
@@ -39,6 +40,7 @@ class Played(NamedTuple):
   rewards: tuple[float, ...]
   task: int
   ending: Ending
+  scenes: tuple[Scene, ...]
 
   @property
   def success(self) -> bool:
@@ -64,9 +66,12 @@ class Game:
     def step(key: jax.Array, state: EnvState, action: jax.Array) -> tuple:
       return env.step_env(key, state, action, params)[:3]
 
-    self._flags, self._start, self._step = (
+    def scene(state: EnvState) -> Scene:
+      return env.scene(state.world)
+
+    self._flags, self._start, self._step, self._scene = (
       jax.jit(jax.vmap(x), compiler_options=QUICK if count < _MANY else None)
-      for x in (flags, start, step)
+      for x in (flags, start, step, scene)
     )
 
   def play(self, player: Player | None, key: jax.Array) -> list[Played]:
@@ -75,7 +80,9 @@ class Game:
     rng = random.Random(jax.random.key_data(key).tobytes())
     keys = jax.random.split(key, (env.max_turns + 1, self._count))
     *first, states = self._start(keys[0])
-    seen = [[env.text(x)] for x in np.concatenate(first, 1)]
+    tasks = [env.text(x) for x in np.asarray(first[0])]
+    seen = [[x + env.text(y)] for x, y in zip(tasks, np.asarray(first[1]), strict=True)]
+    scenes: list[list[Scene]] = [[] for _ in seen]
     said: list[list[str]] = [[] for _ in seen]
     rewards: list[list[float]] = [[] for _ in seen]
     actions = np.zeros((self._count, _SLACK * grammar.max_bytes + 1), np.int32)
@@ -84,24 +91,24 @@ class Game:
       if not running:
         break
       flags = np.zeros(0) if player else np.asarray(self._flags(states))
+      now = [x.tolist() for x in self._scene(states)]
       for i in running:
-        said[i].append(
-          player(seen[i], said[i]) if player else grammar.sample(rng, flags[i])
-        )
+        scenes[i].append(scene := Scene(*(x[i] for x in now)))
+        mine = [t for t, x in enumerate(scenes[i]) if x.seat == scene.seat]
+        if len(mine) == 1 and mine[0]:
+          seen[i][-1] = tasks[i] + seen[i][-1]
+        own = [seen[i][t] for t in mine], [said[i][t] for t in mine[:-1]]
+        said[i].append(player(*own) if player else grammar.sample(rng, flags[i]))
         actions[i] = as_bytes(" ".join(said[i][-1].split()), actions.shape[1])
       replies, states, reward = self._step(turn_keys, states, actions)
       replies, reward = jax.device_get((replies, reward))
       for i in running:
         seen[i].append(env.text(replies[i]))
         rewards[i].append(float(reward[i]))
-    facts = zip(
-      seen, said, rewards, states.task.tolist(), states.ending.tolist(), strict=True
-    )
+    ends = states.task.tolist(), map(Ending, states.ending.tolist()), map(tuple, scenes)
     return [
-      Played(
-        tuple(texts[:-1]), tuple(commands), texts[-1], tuple(paid), task, Ending(end)
-      )
-      for texts, commands, paid, task, end in facts
+      Played(tuple(texts[:-1]), tuple(commands), texts[-1], tuple(paid), *rest)
+      for texts, commands, paid, *rest in zip(seen, said, rewards, *ends, strict=True)
     ]
 
 

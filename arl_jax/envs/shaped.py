@@ -1,41 +1,29 @@
 """Reward shaping, around any environment."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from arl_jax.envs.base import EnvState, Outcome, TextEnv
-from arl_jax.text.grammar import Command, Legal
+from arl_jax.envs.base import EnvState, TextEnv, total
+from arl_jax.envs.wrapper import Wrapper
 from arl_jax.trajectory import Ending
 from arl_jax.wrapping import RewardConfig
 
 
-class Shaped(TextEnv):
+class Shaped(Wrapper):
   """Plays as the environment does, with more reward components. Endings are its own."""
 
   def __init__(self, env: TextEnv, weights: RewardConfig):
-    self._env, self._weights = env, weights
-    self.script, self.max_turns, self.tools = env.script, env.max_turns, env.tools
-    self.difficulty, self.test_share = env.difficulty, env.test_share
-    self.token_cost = weights.token_cost
+    super().__init__(env)
+    self._weights, self.token_cost = weights, weights.token_cost
+    self.proposal = env.proposal
 
-  @property
-  def default_params(self) -> Any:
-    return self._env.default_params
+  def propose(self, values: Any, params: Any) -> Any:
+    return self._env.propose(values, params)
 
-  def start(self, key: jax.Array, params: Any) -> Any:
-    return self._env.start(key, params)
-
-  def act(self, key: jax.Array, world: Any, command: Command, params: Any) -> Outcome:
-    return self._env.act(key, world, command, params)
-
-  def legal(self, world: Any, params: Any) -> Legal | None:
-    return self._env.legal(world, params)
-
-  def expert(self, seen: Sequence[str], said: Sequence[str]) -> str:
-    return self._env.expert(seen, said)
+  def task_hash(self, world: Any) -> jax.Array:
+    return self._env.task_hash(world)
 
   def reset_env(self, key: jax.Array, params: Any) -> tuple[jax.Array, EnvState]:
     return self._env.reset_env(key, params)
@@ -64,5 +52,5 @@ class Shaped(TextEnv):
     }
     for name, x in components.items():
       rewards[name] = jnp.where(state.ending == Ending.RUNNING, x, 0.0)
-    total = sum(rewards.values(), jnp.zeros(()))
-    return reply, after, total, terminated, info | {"rewards": rewards}
+    paid = total(rewards, self.scene(state.world).seat)
+    return reply, after, paid, terminated, info | {"rewards": rewards}

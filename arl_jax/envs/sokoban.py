@@ -13,6 +13,10 @@ from arl_jax.text.grammar import Command
 
 # Floor, box and player, each off and on a target; then a wall.
 _SYMBOLS = ("_", "O", "X", "*", "P", "S", "#")
+_COLOURS = (
+  *((255, 255, 255), (0, 200, 0), (0, 0, 255), (0, 255, 255)),
+  *((255, 0, 0), (255, 255, 0), (0, 0, 0)),
+)
 _TURNS, _FILE_TURNS = 5, 60  # 120 moves are usual for a Boxoban level.
 _SOME_LEVELS = 200  # So many are all but sure to fall on both sides of a split.
 _MAX_WALK = 200
@@ -40,6 +44,10 @@ class Room(NamedTuple):
 
 class Sokoban(TextEnv):
   """Push every box onto a target, in generated levels that can be solved."""
+
+  legend = (
+    "In the picture P is red, X blue, O green, * cyan, S yellow, # black and _ white."
+  )
 
   def __init__(
     self,
@@ -116,6 +124,9 @@ class Sokoban(TextEnv):
     apart = jnp.abs(places[:, :, None] - places[:, None]).sum(0)
     nearest = jnp.min(apart, 1, where=world.targets.ravel(), initial=apart.max())
     return 1 - jnp.mean(nearest, where=world.boxes.ravel()) / apart.max()
+
+  def render(self, world: Room, params: Any) -> jax.Array:
+    return grid.render(_cells(world), _COLOURS)
 
   def expert(self, seen: Sequence[str], said: Sequence[str]) -> str:
     """The next moves of a shortest solution."""

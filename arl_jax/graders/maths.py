@@ -53,7 +53,7 @@ def math_answer(response: str, answer: str | float) -> bool:
     response: What the model wrote.
     answer: A number, LaTeX, or a worked solution that ends as a response does.
   """
-  said, right = _final(response), _final(str(answer))
+  said, right = final(response), final(str(answer))
   if not said or not right or max(len(said), len(right)) > MAX_CHARS:
     return False
   if said == right:
@@ -79,7 +79,7 @@ def _require() -> None:
   imports.require("math_verify", "math")
 
 
-def _final(text: str) -> str:
+def final(text: str) -> str:
   """The final answer, without the prose around it; empty if there is none."""
   if boxes := list(_BOX.finditer(text)):
     return _boxed(text[boxes[-1].end() :]).strip()

@@ -25,8 +25,9 @@ class Step(NamedTuple):
     info: May hold `success` (by default: terminated with a reward of 1 or more),
       `valid` (if false, `invalid_penalty` is taken), `unsafe` (which ends the episode),
       `tool_calls` (how many were made), `from_tool` (whether `text` is a tool's reply,
-      and not the user's) and `state` (text that identifies the new state, for GiGPO; by
-      default `text`).
+      and not the user's), `state` (text that identifies the new state, for GiGPO; by
+      default `text`), `answer` (what a vote counts; by default the action), and `asks`
+      (the next turn asks for a thought).
   """
 
   text: str
@@ -46,10 +47,13 @@ class HostedEnv(abc.ABC):
   Attributes:
     max_turns: The episode ends after this many.
     invalid_penalty: What an invalid action costs.
+    closes_contexts: Whether `closes` in a step's info makes the next turn begin a
+      fresh context.
   """
 
   max_turns: int = 8
   invalid_penalty: float = 0.1
+  closes_contexts: bool = False
 
   @abc.abstractmethod
   def reset(self, task: Task, seed: int) -> str:
@@ -65,6 +69,18 @@ class HostedEnv(abc.ABC):
   def legal(self) -> Sequence[str] | None:
     """The commands that a constrained agent may choose now; `None` for any text."""
     return None
+
+  @property
+  def lists_commands(self) -> bool:
+    """Whether it has a `legal` of its own."""
+    return type(self).legal is not HostedEnv.legal
+
+  def image(self) -> Any:
+    """`[height, width, 3]` uint8: what the agent sees now, beside the text."""
+    raise UsageError(
+      f"{type(self).__name__} shows no images. Give it a method image(), or leave "
+      "--vision.size out."
+    )
 
   def tools(self) -> Sequence[Mapping[str, Any]]:
     """The schemas of this episode's tools, for the model's chat template."""
@@ -111,6 +127,20 @@ class HostedEnv(abc.ABC):
   def texts(self) -> Iterable[str]:
     """Text with its usual words, for the tokenizer of a model trained from scratch."""
     return ()
+
+
+def checked(env: HostedEnv, result: Any) -> Step:
+  """What an environment's `step` returned, if it has the right form."""
+  name = type(env).__name__
+  if not isinstance(result, Sequence) or len(result) != len(Step._fields):
+    raise UsageError(f"{name}.step must return ({', '.join(Step._fields)}).")
+  step = Step(*result)
+  if not isinstance(step.text, str) or not isinstance(step.info, Mapping):
+    raise UsageError(
+      f"{name} must give text as its observation and a dict as its info, not "
+      f"{type(step.text).__name__} and {type(step.info).__name__}."
+    )
+  return step
 
 
 def as_text(task: Task) -> str:

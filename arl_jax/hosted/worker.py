@@ -17,7 +17,8 @@ from typing import Any, NamedTuple
 from arl_jax import consult
 from arl_jax.errors import InfrastructureError, UsageError
 from arl_jax.hosted import scripted
-from arl_jax.hosted.base import HostedEnv, Step, Task
+from arl_jax.hosted.base import HostedEnv, Step, Task, checked
+from arl_jax.hosted.sighted import Sighted
 
 MAX_CHARACTERS = 1_000_000
 """Of a message. A longer one loses its middle."""
@@ -45,6 +46,10 @@ class Seen(NamedTuple):
   tool_calls: float = 0.0
   from_tool: bool = False
   state: int = 0
+  answer: int = 0
+  closes: bool = False
+  asks: bool = False
+  image: Any = None
 
 
 class Fault(NamedTuple):
@@ -72,17 +77,9 @@ def answer(env: HostedEnv, request: Reset | str, constrained: bool) -> Seen:
   """Resets or steps an environment, and checks what it returns."""
   name = type(env).__name__
   if isinstance(request, Reset):
-    step, tools = Step(env.reset(*request)), list(env.tools())
+    step, tools = checked(env, Step(env.reset(*request))), list(env.tools())
   else:
-    result, tools = env.step(request), []
-    if not isinstance(result, Sequence) or len(result) != len(Step._fields):
-      raise UsageError(f"{name}.step must return ({', '.join(Step._fields)}).")
-    step = Step(*result)
-  if not isinstance(step.text, str) or not isinstance(step.info, Mapping):
-    raise UsageError(
-      f"{name} must give text as its observation and a dict as its info, not "
-      f"{type(step.text).__name__} and {type(step.info).__name__}."
-    )
+    step, tools = checked(env, env.step(request)), []
   if not math.isfinite(step.reward):
     raise ValueError(f"{name} gave the reward {step.reward}.")
   text, info = _plain(step.text), step.info
@@ -90,6 +87,7 @@ def answer(env: HostedEnv, request: Reset | str, constrained: bool) -> Seen:
   legal = env.legal() if constrained and not ended else None
   if isinstance(legal, str):
     raise UsageError(f"{name}.legal must return a list of commands, not one text.")
+  given = "" if isinstance(request, Reset) else str(info.get("answer", request))
   return Seen(
     text,
     legal=tuple(map(_plain, legal or ())),
@@ -103,6 +101,10 @@ def answer(env: HostedEnv, request: Reset | str, constrained: bool) -> Seen:
     tool_calls=float(info.get("tool_calls", 0)),
     from_tool=bool(info.get("from_tool")),
     state=zlib.crc32(_plain(str(info.get("state", text))).encode()),
+    answer=zlib.crc32(" ".join(_plain(given).lower().split()).encode()),
+    closes=bool(env.closes_contexts and info.get("closes")),
+    asks=bool(info.get("asks")),
+    image=env.image() if isinstance(env, Sighted) and not ended else None,
   )
 
 

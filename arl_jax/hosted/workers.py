@@ -10,7 +10,7 @@ import sys
 import tempfile
 import time
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from multiprocessing import connection
 from typing import Any, NamedTuple
 
@@ -43,6 +43,11 @@ class Recipe(NamedTuple):
 
   factory: Callable[..., HostedEnv]
   options: Mapping[str, Any]
+  wrappers: Sequence[Callable[[HostedEnv], HostedEnv]] = ()
+
+  def wrapped(self, env: HostedEnv) -> HostedEnv:
+    """An instance, inside each of the wrappers in turn."""
+    return functools.reduce(lambda env, wrap: wrap(env), self.wrappers, env)
 
   def pickled(self) -> bytes:
     """A function that makes it. What a script or notebook defined travels with it."""
@@ -196,7 +201,7 @@ def _close(running: dict[Hashable, _Process]) -> None:
 
 def _make(recipe: Recipe, defined: Mapping[str, Any]) -> HostedEnv:
   vars(sys.modules["__main__"]).update(defined)
-  return recipe.factory(**recipe.options)
+  return recipe.wrapped(recipe.factory(**recipe.options))
 
 
 def _strings(value: Any) -> Iterator[str]:

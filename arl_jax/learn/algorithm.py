@@ -12,13 +12,17 @@ BY_METHOD: Any = "by method"
 
 _IN_GROUPS = ("grpo", "rloo", "gigpo")
 _WITH_CRITIC = ("gae", "turn_gae")
-_OTHER_ESTIMATORS = ("reinforce", "turn_returns", "reinforce_pp", "constant", "teacher")
+_OTHER_ESTIMATORS = (
+  *("reinforce", "turn_returns", "reinforce_pp", "forks", "constant", "teacher"),
+)
 # A value other than the default would be ignored by a stage that plays nothing.
 _ONLINE_ONLY = (
   "estimator",
   "aggregation",
   "keep",
   "rounds",
+  "forks",
+  "critic",
   "correction",
   "kl_coef",
   "replay_groups",
@@ -55,6 +59,12 @@ class Algorithm(Settings):
   )
   lam: float = setting(0.95, "GAE's lambda.", least=0, most=1)
   step_weight: float = setting(1.0, "Weight of GiGPO's same-state term.", least=0)
+  forks: int = setting(
+    BY_METHOD, "Copies that play on from each turn, to value it.", least=0, most=1024
+  )
+  critic: bool = setting(
+    False, "Train a value head on the returns, whatever the estimator, as for search."
+  )
 
   loss: str = setting(
     BY_METHOD,
@@ -159,6 +169,10 @@ class Algorithm(Settings):
       raise UsageError("A constant, standardised, is 0. Use --algo.normalize=false.")
     if self.estimator == "teacher" and not self.teacher:
       raise UsageError("Distillation needs a model to learn from. Set --algo.teacher.")
+    if self.estimator == "forks" and not (self.forks and self.gamma == 1):
+      raise UsageError("The estimator forks needs --algo.forks above 0, and gamma 1.")
+    if self.forks and self.estimator != "forks" and ":" not in self.estimator:
+      raise UsageError("algo.forks is used only by --algo.estimator=forks.")
     if self.teacher and self.estimator != "teacher":
       raise UsageError("algo.teacher is used only by --algo.name=distill.")
     for field in _ONLINE_ONLY if self.is_offline else ():
@@ -180,6 +194,11 @@ class Algorithm(Settings):
     """Whether the model needs a value head."""
     if self.is_offline:
       return self.loss in ("reward_model", "process_reward_model")
+    return self.critic or self.bootstraps
+
+  @property
+  def bootstraps(self) -> bool:
+    """Whether the estimator itself uses the critic."""
     return self.estimator in _WITH_CRITIC
 
   @property

@@ -86,6 +86,9 @@ def estimate(
   if not isinstance(credit, Credit):
     by_token = credit if credit.ndim == 2 else credit[trajectory.rows.episode, None]
     credit = Credit.without_critic(jnp.broadcast_to(by_token, mask.shape))
+    if algorithm.critic:
+      to_come = jax.lax.cumsum(rewards, 1, reverse=True)
+      credit = credit._replace(value_target=to_come, valued=mask)
   advantage = jnp.where(mask, credit.advantage, 0.0)
   if algorithm.normalize and algorithm.estimator not in ("grpo", "gigpo"):
     # With no discount this only standardises, and leaves a tie at exactly 0.
@@ -150,6 +153,14 @@ def _gigpo(algorithm: Algorithm, batch: _Batch) -> jax.Array:
   return trajectory.on_tokens(by_turn.reshape(begun.shape))
 
 
+def _forks(_: Algorithm, batch: _Batch) -> jax.Array:
+  """A turn's reward, and what it changed in the value that forks have measured."""
+  turns = batch.trajectory.turns
+  assert turns.value is not None
+  after = jnp.pad(turns.value[:, 1:], ((0, 0), (0, 1)))
+  return batch.trajectory.on_tokens(turns.reward + after - turns.value)
+
+
 def _turn_gae(algorithm: Algorithm, batch: _Batch) -> Credit:
   """GAE over each turn's first sampled token, which stands for the turn."""
   turn, mask = batch.trajectory.rows.tokens.turn, batch.mask
@@ -207,6 +218,7 @@ _ESTIMATORS: dict[str, Callable[[Algorithm, _Batch], jax.Array | Credit]] = {
   "turn_returns": _turn_returns,
   "turn_gae": _turn_gae,
   "gigpo": _gigpo,
+  "forks": _forks,
   "reinforce_pp": lambda algorithm, x: _returns(algorithm, x.rewards, x.mask),
   "gae": lambda algorithm, batch: _gae_over(batch.mask, algorithm, batch),
   "teacher": _teacher,

@@ -113,7 +113,7 @@ class Descent(abc.ABC):
       state.opt_state,
       like_params(grads),
       state.step,
-      batch[1].sampled.any(),
+      batch[1].chosen.any(),
     )
     skipped = state.skipped + ~jnp.isfinite(norm)
     state = state.replace(params=params, opt_state=opt_state, skipped=skipped)

@@ -64,15 +64,25 @@ def kept(algorithm: Algorithm, trajectory: Trajectory) -> jax.Array:
   return jnp.broadcast_to(keep, returns.shape).ravel()
 
 
-def only(trajectory: Trajectory, episodes: jax.Array) -> Trajectory:
-  """The batch with no sampled tokens but those of the `[N]` marked episodes.
+def only(
+  trajectory: Trajectory, episodes: jax.Array, source: Source = Source.SAMPLED
+) -> Trajectory:
+  """The batch with no tokens of this source but those of the `[N]` marked episodes.
 
   The others then cost nothing in the update, and count in no normaliser.
   """
-  rows = trajectory.rows
-  source = jnp.where(episodes[rows.episode, None], rows.tokens.source, Source.PADDING)
-  tokens = dataclasses.replace(rows.tokens, source=source)
-  return dataclasses.replace(trajectory, rows=dataclasses.replace(rows, tokens=tokens))
+  tokens, others = trajectory.rows.tokens, ~episodes[trajectory.rows.episode, None]
+  return trajectory.with_tokens(
+    tokens.marked(others & (tokens.source == source), Source.FORCED)
+  )
+
+
+def best_store(trajectory: Trajectory) -> jax.Array:
+  """For each group, the store that its episode with the highest return left."""
+  assert trajectory.episodes.store is not None
+  returns = trajectory.returns.reshape(len(trajectory.prefixes.length), -1)
+  best = jnp.arange(len(returns)) * returns.shape[1] + jnp.argmax(returns, 1)
+  return jnp.asarray(trajectory.episodes.store)[best]
 
 
 def _returns(trajectory: Trajectory) -> jax.Array:

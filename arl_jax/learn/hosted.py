@@ -10,7 +10,7 @@ import numpy as np
 from arl_jax import sharding
 from arl_jax.data import order
 from arl_jax.errors import UsageError
-from arl_jax.learn import groups, judging, summary
+from arl_jax.learn import groups, summary
 from arl_jax.learn.algorithm import Algorithm
 from arl_jax.learn.descent import Metrics
 from arl_jax.learn.learner import COURSE, PLAY, Learner, step_key
@@ -170,13 +170,11 @@ class HostedLearner(Learner):
     return batch, measured
 
   def _rewarded(self, state: State, batch: Batch) -> Batch:
-    if not self._algorithm.aides and self._algorithm.env_coef == 1:
+    votes = self.play.abilities.self_training.vote
+    if not (self._algorithm.aides or votes) and self._algorithm.env_coef == 1:
       return batch
     judged = self._judge(state.aides, batch.trajectory)
     return batch._replace(trajectory=jax.device_get(judged))
-
-  def _judged(self, aides: Any, trajectory: Trajectory) -> Trajectory:
-    return judging.rewarded(trajectory, self._aides, aides, self._algorithm.env_coef)
 
   def _waited(self) -> float:
     return sum(workers.waited for workers in self._workers)

@@ -10,6 +10,8 @@ from arl_jax.learn.scoring import Scorer
 from arl_jax.models.interface import Params
 from arl_jax.trajectory import Source, Trajectory
 
+ROLES = {"reward_model", "process_reward_model"}
+
 
 def rewarded(
   trajectory: Trajectory,
@@ -26,7 +28,7 @@ def rewarded(
   rewards = {name: env_coef * x for name, x in own.items()}
   turn = jnp.arange(trajectory.turns.valid.shape[1])
   left = trajectory.episodes.turns[:, None] - turn
-  for role in sorted(scorers.keys() - {"teacher"}):
+  for role in sorted(scorers.keys() & ROLES):
     scores = _scores(trajectory, scorers[role], weights[role])
     if role == "reward_model":
       rewards[role] = jnp.where(left == 1, scores, 0.0)
@@ -38,7 +40,7 @@ def rewarded(
 def _scores(trajectory: Trajectory, scorer: Scorer, weights: Params) -> jax.Array:
   """`[N, K]`, the value head's output just before each action's last token."""
   tokens = trajectory.rows.tokens
-  said = tokens.sampled | (tokens.source == Source.FORCED)
+  said = tokens.said
   last = said & ~jnp.pad(said, ((0, 0), (0, 1)))[:, 1:]
   source = jnp.where(last, Source.SAMPLED, Source.OBSERVATION)
   marked = dataclasses.replace(tokens, source=source)

@@ -9,8 +9,9 @@ import jax
 import jax.numpy as jnp
 
 from arl_jax import sharding
+from arl_jax.abilities import Abilities
 from arl_jax.errors import UsageError
-from arl_jax.learn import credit, groups, penalties, replay, summary
+from arl_jax.learn import credit, groups, judging, penalties, replay, summary, voting
 from arl_jax.learn.algorithm import Algorithm
 from arl_jax.learn.course import Course
 from arl_jax.learn.curriculum import Curriculum
@@ -22,7 +23,7 @@ from arl_jax.learn.scoring import Scorer, Scores
 from arl_jax.learn.state import State
 from arl_jax.policy.policy import Policy
 from arl_jax.rollout.config import RolloutConfig
-from arl_jax.trajectory import Prefixes, Trajectory
+from arl_jax.trajectory import Prefixes, Source, Trajectory
 
 Batch = tuple[Prefixes, Targets]
 
@@ -37,6 +38,8 @@ class Play(Protocol):
   policy: Policy
   env: Any
   config: RolloutConfig
+  abilities: Abilities
+  groups: int
   longest: int
   members: tuple[str, ...]
   difficulty: Any
@@ -63,8 +66,9 @@ class Learner(Descent):
     microbatch_tokens: int,
     vmapped: bool,
   ):
-    _check_batch(play.config, algorithm, sharding.shards(play.policy.mesh, "batch"))
-    if not aides and set(jax.eval_shape(play.blank).turns.rewards) == {"invalid"}:
+    _check_batch(play, algorithm)
+    unpaid = not (algorithm.aides or play.abilities.self_training.vote)
+    if unpaid and set(jax.eval_shape(play.blank).turns.rewards) == {"invalid"}:
       raise UsageError("This environment gives no reward. Set --algo.reward_model.")
     self.play = play
     algorithm = self._settled(algorithm)
@@ -83,6 +87,8 @@ class Learner(Descent):
     algorithm, carried = self._algorithm, dict(state.carried)
     metrics = summary.means(summary.sums(trajectory, self.play.members))
     carried["curriculum"] = self._course.after(carried["curriculum"], trajectory)
+    if trajectory.episodes.store is not None:
+      carried["store"] = groups.best_store(trajectory)
     with self.policy.precision():
       batch, measured = self._prepare(state, trajectory)
       if algorithm.replay_groups:
@@ -101,8 +107,14 @@ class Learner(Descent):
   def describe(self) -> str:
     batch, tokens = self.play.config, self.play.longest
     return (
-      f"plays {batch.groups} x {batch.group_size} episodes of up to {tokens} tokens"
+      f"plays {self.play.groups} x {batch.group_size} episodes of up to {tokens} tokens"
     )
+
+  def _judged(self, aides: Any, trajectory: Trajectory) -> Trajectory:
+    """The batch with the rewards that do not come from the environment."""
+    if self.play.abilities.self_training.vote:
+      return voting.rewarded(trajectory)
+    return judging.rewarded(trajectory, self._aides, aides, self._algorithm.env_coef)
 
   def _settled(self, algorithm: Algorithm) -> Algorithm:
     """The algorithm, with what depends on the rollout decided."""
@@ -154,6 +166,8 @@ class Learner(Descent):
       kept = groups.kept(algorithm, trajectory)
       trajectory, metrics["kept"] = groups.only(trajectory, kept), kept.mean()
     trajectory = groups.only(trajectory, trajectory.episodes.counted)
+    imitated = trajectory.episodes.success & bool(self.play.abilities.search.imitation)
+    trajectory = groups.only(trajectory, imitated, Source.SEARCH)
 
     tokens = trajectory.rows.tokens
     reference = self._reference(state, prefixes, tokens)
@@ -184,7 +198,9 @@ class Learner(Descent):
   def _learn(self, state: State, batch: Batch) -> tuple[State, Metrics]:
     """All of a step's optimizer updates."""
     algorithm, count = self._algorithm, _groups(batch)
-    objective = Objective(algorithm, self._kl_coef(state), state.step)
+    search = self.play.abilities.search
+    imitation = search.imitation * bool(search.simulations)
+    objective = Objective(algorithm, self._kl_coef(state), state.step, imitation)
     most_sampled = self.play.env.max_turns * self.policy.actions.longest
     updates = algorithm.epochs * algorithm.minibatches
     if algorithm.correction_level and updates > 1:
@@ -198,7 +214,7 @@ class Learner(Descent):
         step_key(state.seed, state.step, SHUFFLE), order, 1, independent=True
       )
       # Groups with something to train are dealt out first, one to each in turn.
-      idle = ~batch[1].tokens.sampled.reshape(count, -1).any(-1)
+      idle = ~batch[1].tokens.chosen.reshape(count, -1).any(-1)
       order = jnp.take_along_axis(order, jnp.argsort(idle[order]), 1)
       order = order.reshape(algorithm.epochs, -1, algorithm.minibatches).swapaxes(1, 2)
 
@@ -209,6 +225,9 @@ class Learner(Descent):
       by_episode = mask.reshape(len(prefixes.length) * self.play.config.group_size, -1)
       weight = token_weights(algorithm.aggregation, by_episode, most_sampled)
       weight = weight.reshape(mask.shape)
+      if imitation:  # A mean of its own, so that neither loss dilutes the other.
+        found = targets.tokens.source == Source.SEARCH
+        weight = jnp.where(found, 1 / found.sum().clip(1), weight)
       state, metrics, sums = self._descend(
         state, objective, (prefixes, targets.tokens, targets._replace(weight=weight))
       )
@@ -234,7 +253,25 @@ def step_key(seed: Any, step: Any, use: int) -> jax.Array:
   return jax.random.fold_in(jax.random.fold_in(key, step), use)
 
 
-def _check_batch(batch: RolloutConfig, algorithm: Algorithm, shards: int) -> None:
+def _check_batch(play: Play, algorithm: Algorithm) -> None:
+  batch, shards = play.config, sharding.shards(play.policy.mesh, "batch")
+  search, own = play.abilities.search, play.abilities.self_training
+  least = search.episodes + 1 + algorithm.compares_episodes
+  if search.simulations and batch.group_size < least:
+    raise UsageError(
+      "An episode that searches is no sample of the policy, and the update needs some. "
+      f"Raise --rollout.group_size to {least}, or lower --search.episodes."
+    )
+  if (own.vote or own.propose) and batch.group_size < 2 + own.vote:
+    raise UsageError(
+      "Self-training is rewarded by how a group does. Raise --rollout.group_size."
+    )
+  if own.propose and batch.groups % (batch.group_size * shards * algorithm.minibatches):
+    raise UsageError(
+      "Each group of solvers has one proposer, and those form groups too. So "
+      "rollout.groups must divide by group_size x mesh.data x mesh.fsdp x "
+      f"algo.minibatches, which is {batch.group_size * shards * algorithm.minibatches}."
+    )
   if batch.group_size < 2 and algorithm.compares_episodes:
     raise UsageError(
       f"This {algorithm.name} compares episodes of one task, so --rollout.group_size "

@@ -13,6 +13,7 @@ _GRPO = {
   "aggregation": "seq-mean-token-mean",
   "keep": "all",
   "rounds": 1,
+  "forks": 0,
   "overlong_penalty": 0.0,
   "kl_in": "loss",
   "beta": 0.1,
@@ -52,6 +53,7 @@ ONLINE: dict[str, dict[str, Any]] = {
   # arXiv:2505.10978
   "gigpo": _GRPO | {"estimator": "gigpo", "normalize": False, "gamma": 0.95},
   "starpo_s": _PPO | {"clip_high": 0.28, "keep": "varied"},  # arXiv:2504.20073
+  "vineppo": _BY_TOKEN | {"estimator": "forks", "forks": 4},  # arXiv:2410.01679
 }
 """Reinforcement learning from rewards."""
 

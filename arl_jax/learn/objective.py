@@ -53,11 +53,13 @@ class Objective:
     algorithm: The choices.
     kl_coef: This step's weight of the KL.
     version: The policy's version at the start of this step.
+    imitation: Weight of the loss on tokens that search chose. They get no other.
   """
 
   algorithm: Algorithm
   kl_coef: jax.Array | float
   version: jax.Array | int
+  imitation: float = 0.0
 
   def __call__(
     self, scores: Scores, targets: Targets, mask: jax.Array
@@ -65,6 +67,7 @@ class Objective:
     """The masked tokens' part of the loss, and statistics summed over those tokens."""
     assert targets.weight is not None
     algorithm, tokens, credit = self.algorithm, targets.tokens, targets.credit
+    imitated, mask = mask & ~tokens.sampled, mask & tokens.sampled
     fresh = tokens.version == self.version
     stats = {
       "entropy": scores.entropy,
@@ -101,7 +104,10 @@ class Objective:
     sums = {
       name: jnp.sum(x, where=mask, dtype=jnp.float32) for name, x in stats.items()
     }
-    return jnp.sum(per_token * targets.weight, where=mask), sums
+    loss = jnp.sum(per_token * targets.weight, where=mask)
+    if self.imitation:
+      loss -= self.imitation * jnp.sum(scores.log_prob * targets.weight, where=imitated)
+    return loss, sums
 
   def _policy_loss(
     self,
@@ -159,6 +165,7 @@ def _pooled(x: jax.Array, mask: jax.Array, segment: jax.Array) -> jax.Array:
 
   @jax.vmap
   def total(x: jax.Array, segment: jax.Array) -> jax.Array:
+    segment %= len(x)  # A row has fewer turns than tokens, but may begin at any.
     return jax.ops.segment_sum(x, segment, len(x))[segment]
 
   return total(x, segment) / jnp.maximum(total(mask.astype(x.dtype), segment), 1)

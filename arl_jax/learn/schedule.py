@@ -51,8 +51,8 @@ class Schedule:
     """Plans for about `budget` tokens at once, with runs of `together` rows whole."""
     shards, count, size = tokens.ids.shape
     self._ids, self._lead = tokens.ids, jnp.zeros((shards, count), jnp.int32)
-    # A row is read up to before its last sampled token.
-    lengths = jnp.max(tokens.sampled * jnp.arange(size), -1)
+    # A row is read up to before its last chosen token.
+    lengths = jnp.max(tokens.chosen * jnp.arange(size), -1)
     if count == prefixes.length.shape[1]:
       self._ids = jax.vmap(jax.vmap(_joined))(prefixes, tokens.ids)
       self._lead = prefixes.length
@@ -113,6 +113,12 @@ class Schedule:
     """
     place = (slots.offset + 1 - pick(self._lead, slots.row)).clip(0) * slots.live
     return slots.row.reshape(len(place), -1), place.reshape(len(place), -1)
+
+  def read(self, slots: Slots) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """`[shards, size]` each: a slot's row and place, and whether it has any."""
+    place = slots.offset - pick(self._lead, slots.row)
+    parts = slots.row, place.clip(0), slots.live & (place >= 0)
+    return jax.tree.map(lambda x: x.reshape(len(place), -1), parts)
 
   def unpack(self, index: jax.Array, packed: jax.Array) -> tuple[jax.Array, jax.Array]:
     """`[shards, size]` values at the `[shards, rows, T]` tokens that they predict.

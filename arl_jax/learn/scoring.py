@@ -21,8 +21,9 @@ from arl_jax.learn.schedule import Schedule, Sight, pick
 from arl_jax.models import attention
 from arl_jax.models.attention import KeyValues
 from arl_jax.models.interface import Attend, Params
+from arl_jax.policy import vectors
 from arl_jax.policy.policy import Policy
-from arl_jax.trajectory import Prefixes, Tokens
+from arl_jax.trajectory import Prefixes, Source, Tokens
 
 _LARGE_GRADIENT = 2**24
 # Each micro-batch's loss looks at every row of its chunk, so chunks must stay small.
@@ -30,7 +31,7 @@ _PASSES_IN_CHUNK = 4
 
 
 class Scores(NamedTuple):
-  """The policy's view of each sampled token: `[rows, T]` float32, 0 elsewhere."""
+  """The policy's view of each chosen token: `[rows, T]` float32, 0 elsewhere."""
 
   log_prob: jax.Array
   entropy: jax.Array
@@ -40,7 +41,7 @@ class Scores(NamedTuple):
 Loss = Callable[[Scores, Any, jax.Array], tuple[jax.Array, Any]]
 """`loss(scores, targets, mask)`: the masked tokens' part of a loss, and sums to report.
 
-The mask selects whole rows' sampled tokens.
+The mask selects whole rows' chosen tokens.
 """
 
 
@@ -69,7 +70,7 @@ class Scorer:
   vmapped: bool = False
 
   def scores(self, params: Params, prefixes: Prefixes, tokens: Tokens) -> Scores:
-    """Scores every sampled token, with weights that are in the compute dtype."""
+    """Scores every chosen token, with weights that are in the compute dtype."""
 
     def score_chunk(chunk: _Chunk) -> Scores:
       schedule = self._schedule(chunk)
@@ -205,26 +206,44 @@ class Scorer:
     """Scores for the chunk's rows, and the mask of those in this micro-batch."""
     (ids, positions, slots), sight = schedule.microbatch(index)
     attend = _attend(slots, sight, schedule.rows.reach, self.policy.kernel)
+    tokens, ids = self._by_shard(chunk.tokens), _lanes(ids)
+    embedded = self._embedded(params, tokens, schedule.read(slots))
+    embedded = jax.tree.map(lambda x: x.reshape(*ids.shape, *x.shape[2:]), embedded)
     hidden, _ = self.policy.hidden(
-      params, _lanes(ids), _lanes(positions), attend, cache
+      params, ids, _lanes(positions), attend, cache, embedded
     )
     hidden = hidden.reshape(self._shards, schedule.rows.size, -1)
 
     # A slot predicts the next token. The head runs only where that one was sampled.
-    tokens, at = self._by_shard(chunk.tokens), schedule.predicted(slots)
+    at = schedule.predicted(slots)
     predicted = jax.tree.map(lambda x: pick(x, *at), (tokens.allowed, tokens.ids))
-    needed = pick(tokens.sampled, *at)
+    needed = pick(tokens.chosen, *at)
     scored = self._head(self.policy.head(params), hidden, predicted, needed)
 
     def unpack(packed: jax.Array) -> tuple[jax.Array, jax.Array]:
       values, here = map(_lanes, schedule.unpack(index, packed))
-      mask = here & chunk.tokens.sampled
+      mask = here & chunk.tokens.chosen
       return jnp.where(mask, values, 0.0), mask
 
     scores, masks = zip(
       *map(unpack, [*scored, self.policy.value(params, hidden)]), strict=True
     )
     return Scores(*scores), masks[0]
+
+  def _embedded(
+    self, params: Params, tokens: Tokens, read: tuple[jax.Array, ...]
+  ) -> tuple[jax.Array, jax.Array] | None:
+    """A micro-batch's vectors, and where they are. Images are encoded afresh."""
+    if tokens.vector is None:
+      return None
+    *at, live = read
+    tokens = jax.tree.map(lambda x: pick(x, *at), tokens).marked(~live, Source.PADDING)
+    # After each image come at least the end of its message and a token of a reply.
+    most = live.shape[1] // (vectors.image_length(self.policy) + 2) + 1
+    most = min(most, live.shape[1] // max(vectors.image_length(self.policy), 1))
+    tokens = vectors.with_images(self.policy, params, tokens, most)
+    assert tokens.vector is not None
+    return tokens.vector, vectors.is_vector(tokens.source)
 
   def _head(
     self, head: jax.Array, hidden: jax.Array, predicted: Any, needed: jax.Array

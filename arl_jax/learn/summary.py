@@ -14,7 +14,7 @@ _UNSOLVED = [x for x in Ending if x not in (Ending.RUNNING, Ending.SUCCESS)]
 
 
 def sums(trajectory: Trajectory, members: Sequence[str]) -> Sums:
-  """What adds up over batches. A mixture's `members` get some metrics of their own."""
+  """What adds up over batches. Each of the `members` gets some metrics of its own."""
   episodes, rows, turns = trajectory.episodes, trajectory.rows, trajectory.turns
   count, played = jnp.asarray(len(episodes.turns)), episodes.turns.sum()
   context = rows.length + trajectory.prefixes.length[trajectory.row_prefix]
@@ -36,6 +36,9 @@ def sums(trajectory: Trajectory, members: Sequence[str]) -> Sums:
     mine = episodes.member == i
     totals[f"{member}/episodes"] = mine.sum(), None
     totals |= {f"{member}/{x}": ((main[x] * mine).sum(), mine.sum()) for x in main}
+  if (searched := episodes.searched) is not None:
+    for name, mine in {"searched": searched, "sampled": ~searched}.items():
+      totals[f"{name}/success"] = (episodes.success * mine).sum(), mine.sum()
   return totals | {
     "episodes": (count, None),
     "invalid": (played - turns.valid.sum(), played.clip(1)),

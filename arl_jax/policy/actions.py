@@ -88,9 +88,11 @@ class ActionSpace:
     self.longest += self.longest_thought
     self._said_size = grammar.max_bytes + _BYTES_PER_TOKEN * self._command_size
 
-  def start(self, active: jax.Array) -> Progress:
+  def start(self, active: jax.Array, asked: Any = False) -> Progress:
     """Before the first token. A row that is not `active` is done already."""
-    first = Phase.THOUGHT if self.config.thought_tokens else Phase.COMMAND
+    config = self.config
+    thinks = (config.thought_tokens > 0) & (asked | (config.thinks == "always"))
+    first = jnp.where(thinks, Phase.THOUGHT, Phase.COMMAND)
     zero = jnp.zeros((), jnp.int32)
     phase = jnp.where(active, first, Phase.DONE).astype(jnp.int32)
     return Progress(phase, zero, zero, zero, zero, zero, jnp.array(False))

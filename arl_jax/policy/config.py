@@ -25,6 +25,11 @@ class AgentConfig(Settings):
   )
   temperature: float = setting(1.0, "For sampler, learner and reference.", above=0)
   thought_tokens: int = setting(0, "Budget for thought before a command.", least=0)
+  thinks: str = setting(
+    "always",
+    "In which turns a thought may come: in all, or when asked, as for a reflection.",
+    choices=("always", "asked"),
+  )
   thought_end: str = setting(
     "</think>", "The text that ends a thought. It is forced when the budget runs out."
   )
@@ -60,4 +65,11 @@ class AgentConfig(Settings):
     if not self.thought_tokens:
       return ""
     end = "a line break" if self.thought_end == "\n" else self.thought_end.strip()
-    return f"Think first, and end your thought with {end} before you reply."
+    when = "Think first, and" if self.thinks == "always" else "When asked to reflect,"
+    return f"{when} end your thought with {end} before you reply."
+
+  def reply(self, thought: str, command: str, asked: bool = False) -> str:
+    """An action's text, as this agent would write it in a turn, `asked` or not."""
+    thinks = self.thought_tokens and (asked or self.thinks == "always")
+    end = self.command_end if self.commands == "free" else ""
+    return (thought + self.thought_end if thinks else "") + command + end

@@ -1,5 +1,7 @@
 """Rows being played: their append-only tokens, and the model's cache of them."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 from flax import struct
@@ -8,8 +10,9 @@ from arl_jax import sharding
 from arl_jax.models import attention
 from arl_jax.models.attention import KeyValues
 from arl_jax.models.interface import Params
+from arl_jax.policy import vectors
 from arl_jax.policy.policy import Policy
-from arl_jax.trajectory import Allowed, Prefixes, Tokens
+from arl_jax.trajectory import Allowed, Prefixes, Source, Tokens
 
 
 class Cache(struct.PyTreeNode):
@@ -70,6 +73,21 @@ def blank_tokens(shape: tuple[int, ...], choices: int) -> Tokens:
   return Tokens(ints, ints, ints, allowed, floats, floats, ints)
 
 
+def tokens_of(policy: Policy, ids: jax.Array, source: Source | jax.Array) -> Tokens:
+  """`[R, T]` ids, in the form of a policy's rows, with nothing else recorded."""
+  return dataclasses.replace(
+    blank_tokens(ids.shape, policy.actions.width),
+    ids=ids,
+    source=jnp.broadcast_to(jnp.int32(source), ids.shape),
+    **vectors.blank(policy, ids.shape),
+  )
+
+
+def padding(policy: Policy, *shape: int) -> Tokens:
+  """A policy's rows, with nothing in them."""
+  return tokens_of(policy, jnp.zeros(shape, jnp.int32), Source.PADDING)
+
+
 def open_context(
   policy: Policy, params: Params, prefixes: Prefixes, rows_each: int, size: int
 ) -> Context:
@@ -81,12 +99,11 @@ def open_context(
   )
   empty = sharding.constrain(policy.mesh, empty, None, "batch", "heads")
   zeros = jnp.zeros(rows, jnp.int32)
-  width = policy.model.output_matrix(params["model"]).shape[1]
-  record = Record(blank_tokens((rows, size), policy.actions.width), zeros)
+  record = Record(padding(policy, rows, size), zeros)
   return Context(
     prefixes=read,
     start=jnp.repeat(prefixes.length, rows_each),
-    cache=Cache(empty, zeros, jnp.zeros((rows, width), policy.dtype)),
+    cache=Cache(empty, zeros, jnp.zeros((rows, policy.width), policy.dtype)),
     record=sharding.constrain(policy.mesh, record, "batch"),
   )
 
@@ -137,12 +154,20 @@ def _read(
     blocks = list(zip([*layer, own], masks, strict=True))
     return attention.attention(queries, blocks), own
 
+  def unread(x: jax.Array) -> jax.Array:
+    at = jnp.expand_dims(slots, range(2, x.ndim))
+    return jnp.take_along_axis(x, at, 1, mode="clip")
+
+  tokens, embedded = context.record.tokens, None
+  if tokens.vector is not None:
+    embedded = unread(tokens.vector), vectors.is_vector(unread(tokens.source))
   hidden, new = policy.hidden(
     params,
-    jnp.take_along_axis(context.record.tokens.ids, slots, 1, mode="clip"),
+    unread(tokens.ids),
     jnp.minimum(context.start[:, None] + slots, policy.model.max_positions - 1),
     attend,
     (context.prefixes, cache.rows),
+    embedded,
   )
   slots = jnp.where(slots < goal[:, None], slots, size)
 

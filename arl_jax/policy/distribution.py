@@ -12,6 +12,7 @@ from arl_jax.trajectory import Allowed, Support
 
 # Finite, so that 0 * log(0) and its gradient are 0 and an empty set gives no NaN.
 _EXCLUDED = -1e30
+_ROUNDING = 1e-5  # A smaller share of a probability is no true remainder.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,12 +46,24 @@ class Distribution:
     return jax.nn.log_softmax(jnp.where(mask, logits / self.temperature, _EXCLUDED))
 
   def sample(
-    self, keys: jax.Array, head: jax.Array, hidden: jax.Array, allowed: Allowed
+    self,
+    keys: jax.Array,
+    head: jax.Array,
+    hidden: jax.Array,
+    allowed: Allowed,
+    spent: tuple[jax.Array, jax.Array] | None = None,
   ) -> tuple[jax.Array, jax.Array]:
-    """For each of R rows and its key, a token and its log-probability."""
+    """For each of R rows and its key, a token and its log-probability.
+
+    `spent` has `[R, n]` ids, and probability to take from them before the draw.
+    """
     log_probs = self.log_probs(head, hidden, allowed)
     # One uniform draw and a running sum cost less than a Gumbel draw for each column.
     probs = jnp.exp(log_probs)
+    if spent is not None:
+      places = jnp.arange(len(keys))[:, None], self._columns(spent[0])
+      left = probs.at[places].subtract(spent[1])
+      probs = jnp.where(left > _ROUNDING * probs, left, 0.0)
     below = jnp.cumsum(probs, -1)
     threshold = jax.vmap(jax.random.uniform)(keys)[:, None] * below[:, -1:]
     # The first column past the threshold. If rounding or a NaN leaves none, the

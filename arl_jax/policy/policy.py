@@ -23,7 +23,8 @@ class Policy:
   """All that is static about an agent.
 
   Its weights are `{"model": ...}`, with `"critic"` too if it has a value head.
-  `kernel` computes attention for prefixes and in the update.
+  `kernel` computes attention for prefixes and in the update. `picture` is the side of
+  the images that it is shown, and `latents` the vectors that a fresh context gets.
   """
 
   model: Model
@@ -31,6 +32,8 @@ class Policy:
   mesh: Mesh
   dtype: Any = jnp.float32
   kernel: attention.Kernel = attention.attention
+  picture: int = 0
+  latents: int = 0
 
   @functools.cached_property
   def distribution(self) -> Distribution:
@@ -42,6 +45,12 @@ class Policy:
       self.actions.config.temperature,
       self.actions.alphabet,
     )
+
+  @functools.cached_property
+  def width(self) -> int:
+    """Of the model's hidden states."""
+    shapes = jax.eval_shape(self.model.init, jax.eval_shape(jax.random.key, 0))
+    return jax.eval_shape(self.model.output_matrix, shapes).shape[1]
 
   def precision(self) -> contextlib.AbstractContextManager[Any]:
     """To trace under. Accelerators would otherwise round float32 products."""
@@ -74,6 +83,7 @@ class Policy:
     positions: jax.Array,
     attend: Attend,
     cache: Any,
+    embedded: tuple[jax.Array, jax.Array] | None = None,
   ) -> tuple[jax.Array, Any]:
     """`Model.hidden`, with every layer's activations held to their shards."""
 
@@ -87,8 +97,11 @@ class Policy:
       return by_head(output), sharding.constrain(self.mesh, entry, "batch", "heads")
 
     tokens, positions = sharding.constrain(self.mesh, (tokens, positions), "batch")
+    more = (
+      {"embedded": (embedded[0].astype(self.dtype), embedded[1])} if embedded else {}
+    )
     hidden, entries = self.model.hidden(
-      params["model"], tokens, positions, sharded, cache
+      params["model"], tokens, positions, sharded, cache, **more
     )
     return sharding.constrain(self.mesh, hidden, "batch"), entries
 

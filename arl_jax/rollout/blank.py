@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from arl_jax.policy.context import blank_tokens
+from arl_jax.policy.context import padding
+from arl_jax.policy.policy import Policy
 from arl_jax.rollout.config import RolloutConfig
 from arl_jax.trajectory import Episodes, Prefixes, Rows, Trajectory, Turns
 
@@ -26,20 +27,20 @@ class Shape(NamedTuple):
 
 
 def blank(
+  policy: Policy,
   config: RolloutConfig,
   shape: Shape,
   *,
   turns: int,
-  choices: int,
   rewards: Iterable[str],
   costs: Iterable[str],
 ) -> Trajectory:
-  """Zeros, for so many turns and listed choices, and for these named amounts."""
+  """Zeros, for so many turns, and for these named amounts."""
   groups, count = config.groups, config.groups * config.group_size
   ints, by_turn = jnp.zeros(count, jnp.int32), jnp.zeros((count, turns))
   task, seed = jnp.zeros(count, jnp.uint32), jnp.zeros((count, 2), jnp.uint32)
   by_row = jnp.zeros(count * shape.contexts, jnp.int32)
-  tokens = blank_tokens((len(by_row), shape.row), choices)
+  tokens = padding(policy, len(by_row), shape.row)
   return Trajectory(
     Prefixes(jnp.zeros((groups, shape.prefix), jnp.int32), ints[:groups]),
     Rows(tokens, by_row, by_row, jnp.zeros(len(by_row))),
@@ -50,5 +51,5 @@ def blank(
       state=by_turn.astype(jnp.uint32),
       costs=dict.fromkeys(costs, by_turn),
     ),
-    Episodes(ints, task, seed, seed, ints, ints, ints, ints),
+    Episodes(ints, task, seed, seed, ints, ints, ints, ints, task),
   )

@@ -1,74 +1,68 @@
 """Plays a batch of episodes of a compiled environment, with no host in the loop."""
 
+import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from arl_jax import sharding
-from arl_jax.envs import hashing
+from arl_jax.abilities import PLAIN, SELF, Abilities
+from arl_jax.envs import proposing
 from arl_jax.envs.base import EnvState, TextEnv
-from arl_jax.errors import UsageError
 from arl_jax.models.interface import Params
-from arl_jax.policy.context import Context, blank_tokens, open_context
+from arl_jax.policy.context import Record, padding
 from arl_jax.policy.policy import Policy
-from arl_jax.policy.turn import Cue, take_turn
+from arl_jax.rollout import forks, proposals
 from arl_jax.rollout.blank import Shape, blank
 from arl_jax.rollout.config import RolloutConfig, Tasks
-from arl_jax.rollout.keys import BEGIN, CHANCE, SAMPLING, fold, of_batch
-from arl_jax.text.binding import Binding, Span
-from arl_jax.trajectory import Ending, Episodes, Prefixes, Rows, Trajectory, Turns
-
-
-class _Play(NamedTuple):
-  """What is carried from turn to turn."""
-
-  turn: jax.Array
-  context: Context
-  observation: Span
-  states: EnvState
-  turns: Turns
-  bootstrap: jax.Array
+from arl_jax.rollout.keys import BEGIN, PROPOSALS, fold, of_batch
+from arl_jax.rollout.layout import Layout
+from arl_jax.rollout.ledger import Ledger
+from arl_jax.rollout.planner import Planner
+from arl_jax.rollout.stage import Live, Player, Stage
+from arl_jax.trajectory import Ending, Episodes, Prefixes, Trajectory
 
 
 class Rollout:
   """A policy bound to a compiled environment.
 
+  Each seat that the policy takes is an episode of its own in the batch, and the seats
+  of a task are separate groups. So every estimator compares a role with itself.
+
   Attributes:
     policy: The agent.
     env: The environment.
     config: The batch.
-    binding: The environment's text, as the policy's tokens.
-    row_size: The most tokens in a row.
+    abilities: What the agent can do beyond plain turns.
+    layout: The sizes of its buffers.
+    groups: In a batch, with those of further seats and of proposals.
     longest: The most tokens in a context.
-    members: The environments in it, if it is a mixture.
-    difficulty: The environment's, or that of each member.
+    members: The environments in it, if it is a mixture; or the seats, or the roles.
+    difficulty: The environment's, or that of each member of a mixture.
   """
 
-  def __init__(self, policy: Policy, env: TextEnv, config: RolloutConfig):
+  def __init__(
+    self,
+    policy: Policy,
+    env: TextEnv,
+    config: RolloutConfig,
+    abilities: Abilities = PLAIN,
+    opponent: Policy | None = None,
+  ):
     """Sizes the buffers, and refuses episodes that cannot fit."""
-    self.policy, self.env, self.config = policy, env, config
-    self.members, self.difficulty = env.members, env.default_params.difficulty
-    actions = policy.actions
-    self.binding = binding = Binding(env.script, actions.chat, actions.config.note)
-    first = binding.opening_size + actions.longest
-    later = binding.observation_size + actions.longest
-    longest = first + (env.max_turns - 1) * later
-    config.context_within(policy.model.max_positions)
-    _check_context(
-      config.context,
-      policy.model.max_positions,
-      one_turn=binding.prefix_size + first,
-      all_turns=binding.prefix_size + longest,
-    )
-    room = config.context - binding.prefix_size if config.context else longest
-    self.row_size = min(room, longest)
-    self.longest = binding.prefix_size + self.row_size
-    ending = 1 + len(actions.chat.end_of_turn)  # A last sampled token, and the closing.
-    self._unread = max(binding.opening_size, ending + binding.observation_size)
-    self._buffer_size = min(room + later, longest)
-    self._amounts = jax.eval_shape(self._try_env)
+    self.policy, self.env, self.config, self.abilities = policy, env, config, abilities
+    self.layout = Layout(policy, env, config, abilities.memory)
+    self.longest = self.layout.binding.prefix_size + self.layout.row_size
+    self._opponent, self._proposes = opponent, abilities.self_training.propose
+    taken = None if abilities.opponent.name == SELF else abilities.opponent.seat
+    self._seats = [i for i in range(len(env.seats) or 1) if i != taken]
+    self.groups = config.groups * len(self._seats)
+    self.groups += self._proposes * config.groups // config.group_size
+    self.members = proposing.ROLES if self._proposes else env.members or env.seats
+    self.difficulty = env.default_params.difficulty
+    self._info, self._store = jax.eval_shape(self._try_env)
 
   def __call__(
     self,
@@ -77,6 +71,7 @@ class Rollout:
     env_params: Any,
     version: Any = 0,
     choose: Callable[[Tasks], Tasks] = lambda fresh: fresh,
+    opponent: Params = None,
   ) -> Trajectory:
     """Plays `groups * group_size` episodes.
 
@@ -87,168 +82,188 @@ class Rollout:
       env_params: The environment's params.
       version: Recorded with each sampled token.
       choose: Given a fresh task for each group, says which ones to play.
+      opponent: The frozen opponent's weights, in the compute dtype.
     """
     task_keys, keys = of_batch(key, self.config)
     level = jnp.asarray(env_params.difficulty, jnp.int32)
     levels = jnp.broadcast_to(level, (len(task_keys), *level.shape))
     tasks = choose(Tasks(jax.random.key_data(task_keys), levels))
+
+    def reset(task: Tasks) -> tuple[jax.Array, EnvState]:
+      own = env_params.replace(difficulty=task.difficulty)
+      statement, state = self.env.reset_env(jax.random.wrap_key_data(task.seed), own)
+      if task.store is not None:
+        state = state.replace(world=self.env.with_store(state.world, task.store))
+      return statement, state
+
     with self.policy.precision():
-      params, version = self.policy.cast(params), jnp.asarray(version)
-      return self._play(params, tasks, keys, env_params, version)
+      players = dict.fromkeys(
+        self._seats, Player(self.policy, self.policy.cast(params))
+      )
+      if self._opponent:
+        players[self.abilities.opponent.seat] = Player(self._opponent, opponent)
+
+      def play(tasks: Tasks, starts: Any, keys: jax.Array) -> Any:
+        stage = Stage(self.layout, players, env_params, jnp.asarray(version))
+        return self._play(stage, tasks, starts, keys, env_params)
+
+      starts = jax.vmap(reset)(tasks)
+      if self._proposes:
+        asking = of_batch(jax.random.fold_in(key, PROPOSALS), self.config)[1]
+        novelty = self.abilities.self_training.novelty
+        played = proposals.play(
+          self.env, play, tasks, starts[1], (asking, keys), novelty
+        )
+      else:
+        played = play(tasks, starts, keys)[0]
+    return sharding.constrain(self.policy.mesh, _numbered(played), "batch")
 
   def blank(self) -> Trajectory:
     """A batch of the right shapes, in which nothing has been played."""
-    return self._charged(
-      blank(
-        self.config,
-        Shape(self.binding.prefix_size, self.row_size),
-        turns=self.env.max_turns,
-        choices=self.policy.actions.width,
-        rewards=self._amounts["rewards"],
-        costs=self._amounts["costs"],
-      )
+    return self._blank(self.groups, proposals.REWARDS * self._proposes)
+
+  def empty_store(self) -> jax.Array | None:
+    """For each group, what a lasting store begins with; `None` if there is none."""
+    if not self.abilities.memory.lasting:
+      return None
+    return jnp.full((self.config.groups, *self._store.shape), -1, self._store.dtype)
+
+  def _blank(self, groups: int, rewards: tuple[str, ...] = ()) -> Trajectory:
+    layout, abilities = self.layout, self.abilities
+    empty = blank(
+      self.policy,
+      dataclasses.replace(self.config, groups=groups),
+      Shape(layout.binding.prefix_size, layout.row_size, layout.contexts),
+      turns=self.env.max_turns,
+      rewards=[
+        *self._info["rewards"],
+        *["token_cost"] * bool(self.env.token_cost),
+        *rewards,
+      ],
+      costs=[
+        *self._info["costs"],
+        *["simulations"] * bool(abilities.search.simulations),
+      ],
+    )
+    value = jnp.zeros(empty.turns.valid.shape) if abilities.forks else None
+    return dataclasses.replace(
+      empty, turns=dataclasses.replace(empty.turns, value=value)
     )
 
   def _play(
     self,
-    params: Params,
+    stage: Stage,
     tasks: Tasks,
+    starts: tuple[jax.Array, EnvState],
     keys: jax.Array,
     env_params: Any,
-    version: jax.Array,
-  ) -> Trajectory:
-    policy, env, size = self.policy, self.env, self.config.group_size
-    count = self.config.groups * size
-    group = jnp.arange(count) // size
-
-    def reset(task: Tasks) -> tuple[jax.Array, EnvState]:
-      key = jax.random.wrap_key_data(task.seed)
-      return env.reset_env(key, env_params.replace(difficulty=task.difficulty))
-
-    statements, states = jax.vmap(reset)(tasks)
-    prefixes = Prefixes(*jax.vmap(self.binding.prefix)(statements))
-    states = jax.tree.map(lambda x: jnp.repeat(x, size, 0), states)
+  ) -> tuple[Trajectory, EnvState]:
+    """A group from each start, and the episodes' last states."""
+    env, abilities, size = self.env, self.abilities, self.config.group_size
+    prefixes = Prefixes(*jax.vmap(self.layout.binding.prefix)(starts[0]))
+    states = jax.tree.map(lambda x: jnp.repeat(x, size, 0), starts[1])
     openings, states = jax.vmap(env.begin_env, (0, 0, None))(
-      fold(keys, BEGIN), sharding.constrain(policy.mesh, states, "batch"), env_params
+      fold(keys, BEGIN),
+      sharding.constrain(self.policy.mesh, states, "batch"),
+      env_params,
     )
-    step = jax.vmap(env.step_env, (0, 0, 0, None))
-    decoding = params | {"model": policy.model.for_decoding(params["model"])}
+    live, empty = stage.open(prefixes, states, openings), self._blank(len(tasks.seed))
+    planner = Planner(stage, keys, size, abilities.search, self.policy.actions.longest)
 
-    def play_turn(play: _Play) -> _Play:
-      active = play.states.ending == Ending.RUNNING
-      edges = self._open_edges(play.states, env_params)
-      cue = Cue(
-        play.observation, active, fold(keys, SAMPLING), play.turn, version, edges
+    def play_turn(state: tuple[Live, Any, Any]) -> tuple[Live, Any, Any]:
+      live, ledgers, plans = state
+      value = (
+        forks.values(stage, live, keys, abilities.forks) if abilities.forks else None
       )
-      context, reply = take_turn(
-        policy, decoding, play.context, cue, unread=self._unread, limit=self.row_size
+      plans, dictated, costs = planner.next(live, plans)
+      live, move = stage.turn(live, keys, tidy=False, dictated=dictated)
+      outcome = dataclasses.replace(
+        move.outcome, value=value, costs=move.outcome.costs | costs
       )
-      ending = jnp.where(reply.cut, Ending.TOKEN_LIMIT, play.states.ending)
-      chance = fold(fold(keys, CHANCE), play.turn)
-      phrases, states, _, _, info = step(
-        chance, play.states.replace(ending=ending), reply.said, env_params
-      )
-      played = active & ~reply.cut
-      outcome = Turns(
-        rewards=dict.fromkeys(play.turns.rewards, 0.0) | info["rewards"],
-        valid=info["valid"],
-        exhausted=played & reply.exhausted,
-        state=played * jax.vmap(hashing.of_tree)(play.states.world),
-        costs=info["costs"],
-      )
-      return _Play(
-        play.turn + 1,
-        context,
-        self._padded(jax.vmap(self.binding.observation)(phrases)),
-        states,
-        jax.tree.map(lambda x, y: x.at[:, play.turn].set(y), play.turns, outcome),
-        play.bootstrap + reply.bootstrap,
-      )
+      move = move._replace(outcome=outcome)
+      ledgers = {i: x.after(move, i, live.seats[i]) for i, x in ledgers.items()}
+      return stage.tidy(live), ledgers, plans
 
-    play = jax.lax.while_loop(
-      lambda play: jnp.any(play.states.ending == Ending.RUNNING),
-      play_turn,
-      _Play(
-        jnp.zeros((), jnp.int32),
-        open_context(policy, params, prefixes, size, self._buffer_size),
-        self._padded(jax.vmap(self.binding.opening)(openings)),
-        states,
-        self.blank().turns,
-        jnp.zeros(count),
-      ),
+    ledgers = dict.fromkeys(self._seats, self._ledger(empty))
+    live, ledgers, _ = jax.lax.while_loop(
+      lambda state: state[0].running.any(), play_turn, (live, ledgers, planner.start())
     )
-    member = jax.vmap(env.member)(play.states)
-    episodes = Episodes(
+    by_seat = [
+      Trajectory(
+        prefixes,
+        ledger.rows(live.seats[i], empty.rows.tokens),
+        ledger.turns,
+        self._episodes(i, live, ledger, tasks, keys, planner),
+      )
+      for i, ledger in ledgers.items()
+    ]
+
+    def side_by_side(*each: jax.Array) -> jax.Array:
+      by_group = [x.reshape(len(tasks.seed), -1, *x.shape[1:]) for x in each]
+      return jnp.concatenate(by_group, 1).reshape(-1, *each[0].shape[1:])
+
+    return jax.tree.map(side_by_side, *by_seat), live.states
+
+  def _ledger(self, empty: Trajectory) -> Ledger:
+    layout, contexts = self.layout, None
+    shape = len(empty.episodes.turns), layout.contexts
+    if layout.contexts > 1:
+      tokens = padding(self.policy, *shape, layout.buffer_size)
+      contexts = Record(tokens, jnp.zeros(shape, jnp.int32))
+    return Ledger(empty.turns, contexts, jnp.zeros(shape[0]), empty.episodes.task)
+
+  def _episodes(
+    self,
+    seat: int,
+    live: Live,
+    ledger: Ledger,
+    tasks: Tasks,
+    keys: jax.Array,
+    planner: Planner,
+  ) -> Episodes:
+    env, states = self.env, live.states
+    group = jnp.arange(len(keys)) // self.config.group_size
+    member = jax.vmap(env.member)(states)
+    winners = jax.vmap(env.winners)(states.world).reshape(len(keys), -1)
+    beaten = (states.ending == Ending.SUCCESS) & ~winners[:, seat % winners.shape[1]]
+    lasting = self.abilities.memory.lasting
+    return Episodes(
       group=group,
-      task=play.states.task,
+      task=states.task,
       task_seed=tasks.seed[group],
       seed=jax.random.key_data(keys),
-      turns=play.states.time,
-      ending=play.states.ending,
-      difficulty=tasks.difficulty.reshape(len(tasks.seed), -1)[group, member],
-      member=member,
+      turns=live.seats[seat].turn,
+      ending=jnp.where(beaten, Ending.FAILURE, states.ending),
+      difficulty=tasks.difficulty[(group, member)[: tasks.difficulty.ndim]],
+      member=member + seat,
+      answer=ledger.answer,
+      searched=planner.searchers(),
+      store=jax.vmap(env.store)(states.world) if lasting else None,
     )
-    trajectory = Trajectory(prefixes, self._rows(play), play.turns, episodes)
-    return sharding.constrain(policy.mesh, self._charged(trajectory), "batch")
 
-  def _charged(self, trajectory: Trajectory) -> Trajectory:
-    """With the cost of tokens, which an environment cannot count."""
-    if not self.env.token_cost:
-      return trajectory
-    tokens = trajectory.sum_by_turn(trajectory.rows.tokens.sampled)
-    return trajectory.with_rewards(token_cost=-self.env.token_cost * tokens)
-
-  def _try_env(self) -> dict[str, Any]:
-    """One turn's info. Tracing it finds an environment's mistakes early."""
-    key, params = jax.random.key(0), self.env.default_params
-    _, state = self.env.begin_env(key, self.env.reset_env(key, params)[1], params)
-    self._open_edges(jax.tree.map(lambda x: x[None], state), params)
-    return self.env.step_env(key, state, jnp.zeros(1, jnp.int32), params)[-1]
-
-  def _open_edges(self, states: EnvState, env_params: Any) -> jax.Array | None:
-    automaton = self.policy.actions.automaton
-
-    def open_edges(world: Any) -> jax.Array | None:
-      if automaton is None or (legal := self.env.legal(world, env_params)) is None:
-        return None
-      return automaton.open_edges(self.env.script.grammar.legal_flags(legal))
-
-    return jax.vmap(open_edges, axis_size=len(states.time))(states.world)
-
-  def _padded(self, span: Span) -> Span:
-    """Openings and observations in one shape, so that one loop plays every turn."""
-    size = max(self.binding.opening_size, self.binding.observation_size)
-    return span._replace(ids=jnp.pad(span.ids, ((0, 0), (0, size - span.ids.shape[1]))))
-
-  def _rows(self, play: _Play) -> Rows:
-    """The rows, without what was written past their end."""
-    record = play.context.record
-    length = jnp.minimum(record.length, self.row_size)
-    inside = jnp.arange(self.row_size) < length[:, None]
-
-    def trim(written: jax.Array, padding: jax.Array) -> jax.Array:
-      mask = jnp.expand_dims(inside, range(2, padding.ndim))
-      return jnp.where(mask, written[:, : self.row_size], padding)
-
-    padding = blank_tokens(inside.shape, self.policy.actions.width)
-    tokens = jax.tree.map(trim, record.tokens, padding)
-    return Rows(tokens, length, jnp.arange(len(length)), play.bootstrap)
+  def _try_env(self) -> tuple[dict[str, Any], Any]:
+    """One turn's info, and the store. Tracing finds an environment's mistakes early."""
+    env, key, params = self.env, jax.random.key(0), self.env.default_params
+    _, state = env.begin_env(key, env.reset_env(key, params)[1], params)
+    self.layout.open_edges(jax.tree.map(lambda x: x[None], state), params)
+    if self.policy.picture:
+      env.render(state.world, params)
+    if len(self._seats) < len(env.seats) and not self._opponent:
+      env.opponent(key, state.world, params)
+    info = env.step_env(key, state, jnp.zeros(1, jnp.int32), params)[-1]
+    return info, env.store(state.world)
 
 
-def _check_context(context: int, readable: int, one_turn: int, all_turns: int) -> None:
-  shorten = "shorten the prompt, the turns or the --agent token budgets"
-  if one_turn > readable:
-    raise UsageError(
-      f"The prompt and the first turn need up to {one_turn} tokens, but the model "
-      f"reads at most {readable}. Use another model, or {shorten}."
-    )
-  if 0 < context < one_turn:
-    raise UsageError(
-      f"The prompt and the first turn need up to {one_turn} tokens, not {context}. "
-      f"Raise --rollout.context ({all_turns} fits every episode), or {shorten}."
-    )
-  if not context and all_turns > readable:
-    raise UsageError(
-      f"An episode can take {all_turns} tokens, but the model reads only {readable}. "
-      f"Set --rollout.context={readable} to cut longer episodes short, or {shorten}."
-    )
+def _numbered(trajectory: Trajectory) -> Trajectory:
+  """With groups and episodes numbered by their place in the batch."""
+  rows, episodes = trajectory.rows, trajectory.episodes
+
+  def owners(owned: jax.Array, count: int) -> jax.Array:
+    return jnp.arange(len(owned)) // (len(owned) // count)
+
+  group = owners(episodes.group, len(trajectory.prefixes.length))
+  return dataclasses.replace(
+    trajectory,
+    rows=dataclasses.replace(rows, episode=owners(rows.length, len(group))),
+    episodes=dataclasses.replace(episodes, group=group),
+  )

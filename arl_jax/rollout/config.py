@@ -15,10 +15,12 @@ class Tasks(NamedTuple):
   Attributes:
     seed: `[groups, 2]` uint32. A hosted task's is its place, and 1 for training.
     difficulty: `[groups]` int32; in a mixture, with a last axis of its members.
+    store: `[groups, ...]`, what a lasting store holds at the start; or `None`.
   """
 
   seed: jax.Array
   difficulty: jax.Array
+  store: jax.Array | None = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -1,12 +1,15 @@
 """One hosted episode, as the host keeps track of it from turn to turn."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
+from arl_jax.abilities import MemoryConfig
 from arl_jax.hosted import worker
 from arl_jax.hosted.worker import Fault, Seen
-from arl_jax.policy.actions import ActionSpace
+from arl_jax.policy import vectors
+from arl_jax.policy.policy import Policy
 from arl_jax.rollout.config import RolloutConfig
 from arl_jax.rollout.sampler import Written
 from arl_jax.rollout.window import Window
@@ -28,11 +31,12 @@ _ENDINGS = {
 class Rules(NamedTuple):
   """What all episodes of a rollout share. `size` is the most tokens in a context."""
 
-  actions: ActionSpace
+  policy: Policy
   framing: Framing
   config: RolloutConfig
   size: int
   max_turns: int
+  memory: MemoryConfig
 
 
 class Turn(NamedTuple):
@@ -50,7 +54,10 @@ class Episode:
     ending: `RUNNING` while there is a turn to play.
     fault: What ended it, if that was no rule of the environment.
     first: The tokens of the first message, with all that comes before it.
-    unread: The tokens that the next turn begins with.
+    unread: The tokens that the next turn begins with. In both, -1 - i stands for the
+      position of an image that holds `pixels[i]`.
+    pixels: The images' bytes, as they are dealt out over positions.
+    asked: Whether the next turn asks for a thought.
     fresh: Whether they begin a fresh context.
     legal: The next turn's commands by their tokens; empty if any text will do.
     length: The tokens in the present row.
@@ -66,9 +73,11 @@ class Episode:
     self.first: list[int] = []
     self.unread: list[int] = []
     self.legal: dict[tuple[int, ...], str] = {}
+    self.pixels: list[np.ndarray] = []
     self.rows: list[Tokens] = []
     self.turns: list[Turn] = []
     self.fresh, self.length, self.bootstrap, self._shared = False, 0, 0.0, 0
+    self.asked = False
     if isinstance(answer, Fault):
       self._fail(answer)
     elif answer is not None:
@@ -105,7 +114,7 @@ class Episode:
     command = self._reply[written.command_start :]
     if self.legal:
       return self.legal[tuple(command)]
-    actions = self._rules.actions
+    actions = self._rules.policy.actions
     text = actions.chat.vocabulary.decode(command[: written.command_length])
     if marker := actions.config.command_end:
       text = text.partition(marker)[0]
@@ -128,11 +137,12 @@ class Episode:
       self.ending = Ending.TURN_LIMIT
     else:
       self._offer(seen)
-      room = self._window.room(self._reply, self._longest_action)
+      image, action = self._placed(seen.image), self._longest_action
+      room = self._window.room(self._reply + image, action)
       self.unread = self._rules.framing.later(
-        seen.text, self._tools, seen.from_tool, room
+        seen.text, self._tools, seen.from_tool, room, image
       )
-      if kept := self._window.advance(self._reply, self.unread, self._longest_action):
+      if kept := self._window.advance(self._reply, self.unread, action, seen.closes):
         self.fresh, self.unread = True, self.first[self._shared :] + kept
 
   def finish_row(self, tokens: Tokens, row: int) -> None:
@@ -142,14 +152,14 @@ class Episode:
 
   @property
   def _longest_action(self) -> int:
-    actions = self._rules.actions
+    actions = self._rules.policy.actions
     if not self.legal:
       return actions.longest
     return actions.longest_thought + max(map(len, self.legal))
 
   def _begin(self, seen: Seen) -> None:
     rules = self._rules
-    first = rules.framing.first(seen.text, seen.tools)
+    first = rules.framing.first(seen.text, seen.tools, self._placed(seen.image))
     if len(first) >= rules.size:
       detail = (
         f"Its first message has {len(first):,} tokens, and a context only "
@@ -158,12 +168,21 @@ class Episode:
       self._fail(Fault(TOO_LONG, detail))
       return
     self.ending, self.first, self._tools = Ending.RUNNING, first, seen.tools
-    self._window = Window(len(first), rules.size, rules.config)
+    self._window = Window(len(first), rules.size, rules.config, rules.memory)
     self._offer(seen)
 
   def _offer(self, seen: Seen) -> None:
     self.legal = {tuple(self._rules.framing.reply(x)): x for x in seen.legal}
-    self._state = seen.state
+    self._state, self.asked = seen.state, seen.asks
+
+  def _placed(self, image: Any) -> list[int]:
+    """The tokens of an image, if there is one."""
+    if image is None:
+      return []
+    policy, first = self._rules.policy, len(self.pixels)
+    self.pixels += [*vectors.dealt(policy, image)]
+    before, _, after = vectors.frame(policy)
+    return [*before, *(-1 - i for i in range(first, len(self.pixels))), *after]
 
   def _fail(self, fault: Fault) -> None:
     self.fault, self.ending = fault, _ENDINGS[fault.kind]

@@ -17,12 +17,14 @@ import numpy as np
 from absl import logging
 
 from arl_jax import sharding
+from arl_jax.abilities import PLAIN, Abilities
 from arl_jax.data.layouts import shared_start
 from arl_jax.errors import UsageError
 from arl_jax.hosted.base import HostedEnv
 from arl_jax.hosted.taskset import TaskSet
 from arl_jax.hosted.worker import INFRASTRUCTURE, Fault, Reset, Seen
 from arl_jax.hosted.workers import Recipe, Workers
+from arl_jax.policy import vectors
 from arl_jax.policy.menu import MenuActions
 from arl_jax.policy.policy import Policy
 from arl_jax.rollout import hosts, tables
@@ -80,6 +82,8 @@ class HostedRollout:
     policy: The agent.
     env: The environment, with its tasks.
     config: The batch.
+    abilities: What the agent can do beyond plain turns.
+    groups: In a batch.
     longest: The most tokens in a context.
     sampler: The compiled programs.
   """
@@ -87,14 +91,23 @@ class HostedRollout:
   members: tuple[str, ...] = ()
   difficulty = 1
 
-  def __init__(self, policy: Policy, env: Setting, config: RolloutConfig):
+  def __init__(
+    self,
+    policy: Policy,
+    env: Setting,
+    config: RolloutConfig,
+    abilities: Abilities = PLAIN,
+  ):
     self.policy, self.env, self.config = policy, env, config
+    self.abilities, self.groups, memory = abilities, config.groups, abilities.memory
     self.longest = config.context_within(policy.model.max_positions)
     self.sampler = Sampler(policy)
     actions = policy.actions
     framing = Framing(actions.chat, actions.config.note, config.observation_tokens)
-    self._rules = Rules(actions, framing, config, self.longest, env.max_turns)
-    self._most = Shape(self.longest, self.longest, min(config.contexts, env.max_turns))
+    self._rules = Rules(policy, framing, config, self.longest, env.max_turns, memory)
+    forgets = memory.forget_every or env.env.closes_contexts
+    contexts = env.max_turns if forgets else min(config.contexts, env.max_turns)
+    self._most = Shape(self.longest, self.longest, contexts)
     self._lanes, self._part = _lanes(config, sharding.shards(policy.mesh, "batch"))
     self._keys = jax.jit(self._key_data)
     self._reported: set[str] = set()
@@ -158,10 +171,10 @@ class HostedRollout:
   def blank(self, shape: Shape | None = None, more: Iterable[str] = ()) -> Trajectory:
     """A batch with nothing played, and `more` rewards; by default the largest."""
     return blank(
+      self.policy,
       self.config,
       shape or self._most,
       turns=self.env.max_turns,
-      choices=self.policy.actions.width,
       rewards=["task", "invalid", *self.env.reward.components, *more],
       costs=["tool_calls"],
     )
@@ -223,13 +236,19 @@ class HostedRollout:
       menus = [actions.menu(x.legal if x.running else ()) for x in episodes]
       menu = jax.tree.map(lambda *x: np.stack(x), *menus)
     unread = [x.unread for x in episodes]
+    ids, lengths = _padded(unread, max(map(len, unread)))
+    pixels = vectors.blank(self.policy, ids.shape, np).get("pixels")
+    for row, place in zip(*np.nonzero(ids < 0), strict=True):
+      pixels[row, place] = episodes[row].pixels[-1 - ids[row, place]]
     return Orders(
-      Span(*_padded(unread, max(map(len, unread)))),
+      Span(ids, lengths),
+      pixels,
       active=np.array([x.running for x in episodes]),
       fresh=np.array([x.fresh for x in episodes]),
       limit=np.array([x.limit for x in episodes], np.int32),
       keys=keys,
       turn=turn,
+      asked=np.array([x.asked for x in episodes]),
       menu=menu,
     )
 
@@ -292,6 +311,7 @@ def _share(group: Sequence[Episode]) -> list[int]:
   """The tokens that a group begins with. A row keeps at least one of its own."""
   playing = [x for x in group if x.running]
   prefix = shared_start([x.first[:-1] for x in playing] or [[]])
+  prefix = [*itertools.takewhile(lambda token: token >= 0, prefix)]  # Up to an image.
   for episode in playing:
     episode.share(len(prefix))
   return prefix

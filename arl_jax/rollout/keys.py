@@ -8,7 +8,9 @@ import jax.numpy as jnp
 from arl_jax.rollout.config import RolloutConfig
 
 # What an episode's key is folded with, for each of its uses.
-BEGIN, CHANCE, SAMPLING = range(3)
+BEGIN, CHANCE, SAMPLING, SEARCH, FORKS = range(5)
+OPPONENT = 2**31 + 1  # For a turn's chance key, beside what environments fold in.
+PROPOSALS = 2**31 + 1  # For a batch's key, as no group has this number.
 
 
 def of_batch(key: jax.Array, config: RolloutConfig) -> tuple[jax.Array, jax.Array]:

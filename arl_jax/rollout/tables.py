@@ -62,6 +62,8 @@ def fill(
     for number, (state, exhausted, seen) in enumerate(episode.turns):
       turns.state[i, number], turns.exhausted[i, number] = state, exhausted
       turns.valid[i, number] = seen.valid
+      if seen.valid:
+        tables.episodes.answer[i] = seen.answer
       turns.costs["tool_calls"][i, number] = seen.tool_calls
       rewards = {
         "task": weights.success * seen.reward,

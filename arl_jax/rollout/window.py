@@ -1,8 +1,8 @@
 """Keeps a long episode within a context, by going on in a fresh one."""
 
-import collections
 import itertools
 
+from arl_jax.abilities import MemoryConfig
 from arl_jax.rollout.config import RolloutConfig
 
 
@@ -16,38 +16,49 @@ class Window:
     length: The tokens in the context.
   """
 
-  def __init__(self, first: int, size: int, config: RolloutConfig):
+  def __init__(
+    self, first: int, size: int, config: RolloutConfig, memory: MemoryConfig
+  ):
     """`first` is the length of the first message, and `size` that of a context."""
     self.length, self._first, self._size = first, first, size
-    self._left = config.contexts - 1
-    self._turns = collections.deque[list[int]](maxlen=config.kept_turns)
+    self._left, self._kept, self._memory = (
+      config.contexts - 1,
+      config.kept_turns,
+      memory,
+    )
+    self._turns: list[list[int]] = []
+    self._since = 0
 
   def room(self, reply: list[int], action: int) -> int:
     """The longest observation that a fresh context could hold; 0 if none is left."""
     return (self._size - self._first - len(reply) - action) * bool(self._left)
 
   def advance(
-    self, reply: list[int], observation: list[int], action: int
+    self, reply: list[int], observation: list[int], action: int, closes: bool = False
   ) -> list[int] | None:
     """Adds a turn, after which an action of up to so many tokens must fit.
+
+    A context ends if the environment `closes` it, if the agent's memory is that short,
+    or if it is full. Only the last counts towards `rollout.contexts`.
 
     Returns:
       What follows the first message in a fresh context; `None` if this one goes on.
 
-    >>> window = Window(2, 8, RolloutConfig())
+    >>> window = Window(2, 8, RolloutConfig(), MemoryConfig())
     >>> window.advance([1], [2, 3], 2), window.advance([4], [5], 2), window.length
     (None, [4, 5], 4)
     """
     self._turns.append(reply + observation)
-    self.length += len(self._turns[-1])
+    self._since += 1
+    forgets = closes or self._since == self._memory.forget_every
+    if forgets:
+      self._turns, self._since = self._turns[-self._memory.kept_turns :], 0
     room = self._size - self._first - action
-    if self.length + action <= self._size or not self._left:
-      return None
-    if len(self._turns[-1]) > room:
-      return None
-    # Half of the room stays free, or every turn would need a fresh context.
-    while len(self._turns) > 1 and sum(map(len, self._turns)) > room // 2:
-      self._turns.popleft()
-    kept = list(itertools.chain.from_iterable(self._turns))
-    self.length, self._left = self._first + len(kept), self._left - 1
-    return kept
+    full = sum(map(len, self._turns)) > room
+    if full := full and self._left > 0 and len(self._turns[-1]) <= room:
+      self._turns, self._left = self._turns[-self._kept :], self._left - 1
+      # Half of the room stays free, or every turn would need a fresh context.
+      while len(self._turns) > 1 and sum(map(len, self._turns)) > room // 2:
+        del self._turns[0]
+    self.length = self._first + sum(map(len, self._turns))
+    return [*itertools.chain.from_iterable(self._turns)] if forgets or full else None

@@ -11,13 +11,19 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from arl_jax import envs, sharding
+from arl_jax.abilities import SCRIPTED, SELF, Abilities
 from arl_jax.data.config import TasksConfig
 from arl_jax.envs import registry
+from arl_jax.envs.attempts import Attempts
 from arl_jax.envs.mixture import Mixture
 from arl_jax.envs.perturbed import Perturbed
+from arl_jax.envs.pixels import Pixels
+from arl_jax.envs.proposing import Proposing
 from arl_jax.envs.shaped import Shaped
+from arl_jax.envs.stored import Stored
 from arl_jax.errors import UsageError
 from arl_jax.hosted.base import HostedEnv
+from arl_jax.learn import judging
 from arl_jax.learn.compiled import CompiledLearner
 from arl_jax.learn.dataset import Dataset
 from arl_jax.learn.fitting import Fitter
@@ -29,8 +35,8 @@ from arl_jax.policy.actions import ActionSpace
 from arl_jax.policy.policy import Policy
 from arl_jax.rollout.compiled import Rollout
 from arl_jax.rollout.hosted import HostedRollout, Setting
+from arl_jax.run import combinations, examples, hosting, machine, opening
 from arl_jax.run import config as configs
-from arl_jax.run import examples, hosting, machine, opening
 from arl_jax.run.config import Config
 from arl_jax.text.chat import Chat
 from arl_jax.text.vocabulary import Vocabulary
@@ -46,6 +52,7 @@ _PATHS = (
   "algo.teacher",
   "algo.reward_model",
   "algo.process_reward_model",
+  "opponent.name",
 )
 _PATH_OPTIONS = {
   *("path", "answers", "database", "database_dir", "repositories", "venv"),
@@ -73,7 +80,7 @@ def resolve(config: Config) -> Config:
   for name in _PATHS:
     path = os.path.expanduser(values[name])
     is_there = os.path.exists if name.endswith("path") else os.path.isdir
-    if path not in (opening.TINY, opening.BUILTIN) and is_there(path):
+    if path not in (opening.TINY, opening.BUILTIN, SELF, SCRIPTED) and is_there(path):
       values[name] = os.path.abspath(path)
   values["env.options"] = _with_whole_paths(config.env.options)
   values["env.name"] = registry.resolve(config.env.name)[0]
@@ -126,15 +133,24 @@ def assemble(
 
 
 def environment(config: Config) -> Any:
-  """A `TextEnv` with its perturbations and its shaping, or a hosted `Setting`."""
+  """A `TextEnv` in all its wrappers, or a hosted `Setting`."""
 
   def wrapped(env: envs.TextEnv) -> envs.TextEnv:
     if config.perturb != PerturbConfig():
       env = Perturbed(env, config.perturb)
-    return env if config.reward == RewardConfig() else Shaped(env, config.reward)
+    if config.vision.size:
+      env = Pixels(env, config.vision)
+    if config.memory.slots:
+      env = Stored(env, config.memory)
+    if config.reflection.attempts > 1:
+      env = Attempts(env, config.reflection)
+    if config.reward != RewardConfig():
+      env = Shaped(env, config.reward)
+    return Proposing(env) if config.self_training.propose else env
 
   hosting.choose_sandbox(config)
   env = envs.make(config.env.name, **config.env.options)
+  combinations.check(config, env)
   if isinstance(env, HostedEnv):
     return hosting.setting(config, env)
   if config.tasks != TasksConfig() or config.rollout.ahead:
@@ -152,9 +168,19 @@ def environment(config: Config) -> Any:
 
 
 def parts(
-  config: Config, saved: pathlib.Path | None, known: Iterable[str] = ()
+  config: Config,
+  saved: pathlib.Path | None,
+  known: Iterable[str] = (),
+  anew: Iterable[str] = (),
 ) -> Parts:
-  """The models and the environment. A built-in tokenizer has the `known` words too."""
+  """The models and the environment.
+
+  Args:
+    config: A resolved one.
+    saved: A folder that `Parts.save` wrote, if the run has begun.
+    known: More text with words for a built-in tokenizer.
+    anew: The roles of aides that are not the saved ones.
+  """
   mesh = sharding.make_mesh(**dataclasses.asdict(config.mesh))
   env, agent = environment(config), config.agent
 
@@ -174,20 +200,38 @@ def parts(
   else:
     actions = ActionSpace(agent, chat, env.script.grammar)
   dtype = jnp.dtype(config.model.dtype)
-  policy = Policy(model, actions, mesh, dtype, _kernel(config, mesh))
+  picture, latents = config.vision.size, config.memory.latents
+  if picture and model.vision is None:
+    raise UsageError(
+      f"{config.model.name} cannot see. Use a model with an image encoder, such as "
+      "HuggingFaceTB/SmolVLM-256M-Instruct, or the tiny one with --model.image_size."
+    )
+  if latents and not model.reads_vectors:
+    raise UsageError(
+      f"{config.model.name} reads only tokens. Leave --memory.latents out, or give its "
+      "hidden() the argument `embedded`, and set `reads_vectors`."
+    )
+  policy = Policy(model, actions, mesh, dtype, _kernel(config, mesh), picture, latents)
   aides = {}
-  for role, name in config.algo.aides.items():
-    other = opening.aide(role, name, saved, words, mesh)
+  for role, name in config.aides.items():
+    other = opening.aide(role, name, None if role in anew else saved, words, mesh)
     reader = dataclasses.replace(policy, model=other.model)
-    aides[role] = Origin(reader, other.loader, critic=role != "teacher")
+    aides[role] = Origin(reader, other.loader, critic=role in judging.ROLES)
   critic = has_critic and config.algo.has_critic
   return Parts(env, Origin(policy, loader, critic=critic), aides)
 
 
-def rollout(made: Parts, config: Config) -> Rollout | HostedRollout:
-  """The policy bound to its environment."""
-  kind: Any = HostedRollout if isinstance(made.env, Setting) else Rollout
-  play = kind(made.origin.policy, made.env, config.rollout)
+def rollout(
+  made: Parts, config: Config, abilities: Abilities | None = None
+) -> Rollout | HostedRollout:
+  """The policy bound to its environment, by default with the config's abilities."""
+  policy, abilities = made.origin.policy, abilities or config.abilities
+  play: Rollout | HostedRollout
+  if isinstance(made.env, Setting):
+    play = HostedRollout(policy, made.env, config.rollout, abilities)
+  else:
+    opponent = made.aides["opponent"].policy if "opponent" in made.aides else None
+    play = Rollout(policy, made.env, config.rollout, abilities, opponent)
   for role, aide in made.aides.items():
     if (most := aide.policy.model.max_positions) < play.longest:
       raise UsageError(

@@ -4,6 +4,15 @@ import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from arl_jax.abilities import (
+  Abilities,
+  MemoryConfig,
+  OpponentConfig,
+  ReflectionConfig,
+  SearchConfig,
+  SelfTrainingConfig,
+  VisionConfig,
+)
 from arl_jax.data.config import DataConfig, TasksConfig
 from arl_jax.errors import UsageError
 from arl_jax.learn.algorithm import Algorithm
@@ -16,7 +25,15 @@ from arl_jax.wrapping import PerturbConfig, RewardConfig
 
 _MAX_SEED = 2**32 - 1
 # These see only whole returns, or compare returns from one and the same state.
-_BLIND_TO_PROGRESS = ("reinforce", "rloo", "grpo", "gigpo", "constant", "teacher")
+_BLIND_TO_PROGRESS = (
+  "reinforce",
+  "rloo",
+  "grpo",
+  "gigpo",
+  "forks",
+  "constant",
+  "teacher",
+)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -53,7 +70,10 @@ class ModelConfig(Settings):
   kv_heads: int = setting(2, "The tiny model's key and value heads.", least=1)
   max_positions: int = setting(4096, "The tiny model's longest context.", least=1)
   image_size: int = setting(
-    0, "The side of the images that the tiny model sees; 0 for none.", least=0, most=4096
+    0,
+    "The side of the images that the tiny model sees; 0 for none.",
+    least=0,
+    most=4096,
   )
   patch_size: int = setting(4, "The side of a patch of those images.", least=1)
   image_tokens: int = setting(1, "The positions that one takes, a square.", least=1)
@@ -85,7 +105,7 @@ class DemosConfig(Settings):
 
   steps: int = setting(0, "With 0 there is none.", least=0, most=2**31 - 1)
   episodes: int = setting(1000, "That the expert plays.", least=1, most=1_000_000)
-  batch: int = setting(32, "Episodes in a step.", least=1)
+  batch: int = setting(32, "Episodes, or contexts of them, in a step.", least=1)
   optimizer: str = setting("adamw", "As optim.name.", choices=OPTIMIZERS)
   learning_rate: float = setting(1e-4, "The peak, from which it falls evenly.", above=0)
 
@@ -164,6 +184,14 @@ class EvalConfig(Settings):
     512, "Each plays its own task, so a hosted one may have fewer.", least=1
   )
   seed: int = setting(0, "Of the tasks and the sampling.", least=0, most=_MAX_SEED)
+  samples: int = setting(
+    1, "Episodes of each task, of which one counts.", least=1, most=4096
+  )
+  choose: str = setting(
+    "best",
+    "Which: the one with the highest return, or one with the commonest answer.",
+    choices=("best", "vote"),
+  )
   checkpoint: str = setting("latest", "'latest', 'best' or a step; for export too.")
   member: int = setting(0, "Which of many seeds `export` takes, from 0.", least=0)
   play: bool = setting(
@@ -188,6 +216,14 @@ class Config(Settings):
   curriculum: Curriculum = dataclasses.field(default_factory=Curriculum)
   demos: DemosConfig = dataclasses.field(default_factory=DemosConfig)
   agent: AgentConfig = dataclasses.field(default_factory=AgentConfig)
+  search: SearchConfig = dataclasses.field(default_factory=SearchConfig)
+  memory: MemoryConfig = dataclasses.field(default_factory=MemoryConfig)
+  reflection: ReflectionConfig = dataclasses.field(default_factory=ReflectionConfig)
+  self_training: SelfTrainingConfig = dataclasses.field(
+    default_factory=SelfTrainingConfig
+  )
+  opponent: OpponentConfig = dataclasses.field(default_factory=OpponentConfig)
+  vision: VisionConfig = dataclasses.field(default_factory=VisionConfig)
   rollout: RolloutConfig = dataclasses.field(default_factory=RolloutConfig)
   data: DataConfig = dataclasses.field(default_factory=DataConfig)
   algo: Algorithm = dataclasses.field(default_factory=Algorithm)
@@ -211,7 +247,7 @@ class Config(Settings):
         f"reward.progress cancels out under the estimator {algo.estimator}. Leave it "
         "out, or use --algo.name=ppo or --algo.estimator=turn_returns."
       )
-    if self.reward.progress and self.rollout.context and not algo.has_critic:
+    if self.reward.progress and self.rollout.context and not algo.bootstraps:
       raise UsageError(
         "With no critic, reward.progress would pay for being cut at rollout.context. "
         "Leave one of them out, or use --algo.name=ppo."
@@ -231,6 +267,19 @@ class Config(Settings):
         "one's tasks in --tasks.path, or choose an offline stage, such as "
         "--algo.name=sft."
       )
+
+  @property
+  def abilities(self) -> Abilities:
+    """What the rollout needs to know beyond its batch."""
+    return Abilities(
+      self.memory, self.search, self.opponent, self.self_training, self.algo.forks
+    )
+
+  @property
+  def aides(self) -> dict[str, str]:
+    """The other models that a step consults, by role."""
+    plays = self.opponent.model and not self.algo.is_offline
+    return self.algo.aides | ({"opponent": self.opponent.model} if plays else {})
 
 
 def _leaves(section: Any) -> Iterator[tuple[str, dataclasses.Field[Any]]]:

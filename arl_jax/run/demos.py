@@ -2,6 +2,7 @@
 
 import dataclasses
 
+from arl_jax.abilities import OpponentConfig, SearchConfig, SelfTrainingConfig
 from arl_jax.data.config import DataConfig
 from arl_jax.learn.algorithm import Algorithm
 from arl_jax.learn.curriculum import Curriculum
@@ -24,10 +25,17 @@ def stage(config: Config) -> Config:
     demos=DemosConfig(),
     curriculum=Curriculum(),
     reward=RewardConfig(),
+    search=SearchConfig(),
+    self_training=SelfTrainingConfig(propose=config.self_training.propose),
+    opponent=OpponentConfig(),
     rollout=dataclasses.replace(config.rollout, groups=8, group_size=8, ahead=0),
     algo=Algorithm(name="sft"),
     data=DataConfig(
-      expert_episodes=demos.episodes, batch=demos.batch, test_share=0, max_tokens=2**31
+      thinking_share=config.data.thinking_share,
+      expert_episodes=demos.episodes,
+      batch=demos.batch,
+      test_share=0,
+      max_tokens=2**31,
     ),
     optim=Optimizer(
       name=demos.optimizer,

@@ -12,6 +12,7 @@ from arl_jax.text.chat import Chat
 from arl_jax.trajectory import Ending, Source, Trajectory
 
 _TOKEN_FIELDS = ("ids", "source", "turn", "log_prob", "version")
+_SAID = (Source.SAMPLED, Source.FORCED, Source.SEARCH)
 
 
 def first_group(trajectory: Trajectory) -> Trajectory:
@@ -36,11 +37,16 @@ def as_records(trajectory: Trajectory, step: int, chat: Chat) -> list[dict[str, 
     return {"prefix": prefix, **tokens, "text": text}
 
   def turn(episode: int, number: int) -> dict[str, Any]:
-    return jax.tree.map(lambda x: x[episode, number].item(), vars(turns))
+    given = {name: x for name, x in vars(turns).items() if x is not None}
+    return jax.tree.map(lambda x: x[episode, number].item(), given)
 
   records = []
   for i in range(len(trajectory.episodes.group)):
-    facts = {name: x[i].tolist() for name, x in vars(trajectory.episodes).items()}
+    facts = {
+      name: x[i].tolist()
+      for name, x in vars(trajectory.episodes).items()
+      if x is not None
+    }
     played = [turn(i, number) for number in range(facts["turns"])]
     records.append(
       {"format_version": FORMAT_VERSION, "step": step}
@@ -68,7 +74,7 @@ def transcript(record: dict[str, Any], chat: Chat) -> str:
   ]
   for context in record["contexts"]:
     shown = [True] * len(context["prefix"])
-    shown += [source == Source.OBSERVATION for source in context["source"]]
+    shown += [source not in _SAID for source in context["source"]]
     tokens = zip(shown, context["prefix"] + context["ids"], strict=True)
     for is_observation, run in itertools.groupby(tokens, key=lambda pair: pair[0]):
       text = decode([token for _, token in run])

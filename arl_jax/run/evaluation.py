@@ -13,6 +13,7 @@ import tqdm
 
 from arl_jax import sharding
 from arl_jax.errors import UsageError
+from arl_jax.learn import voting
 from arl_jax.learn.fitting import Fitter
 from arl_jax.policy.menu import MenuActions
 from arl_jax.rollout.hosted import Setting
@@ -38,7 +39,7 @@ def evaluate(
   Args:
     workdir: A run's folder.
     overrides: Changes to its `eval`, `env`, `reward`, `perturb`, `agent`, `rollout`,
-      `tasks`, `data` or `mesh`.
+      `tasks`, `data`, `mesh`, `search`, `memory`, `reflection`, `opponent` or `vision`.
 
   Returns:
     What was written: `success`, `success_ci`, `episodes` and more, or `loss` and
@@ -72,10 +73,12 @@ def describe(result: Result) -> str:
   low, high = result["success_ci"]
   leaked = result.get("leaked_tasks")
   warning = f" {leaked} test tasks also occur in training." if leaked else ""
+  how = f", by {result['choose']} of {result['samples']}" * (result["samples"] > 1)
+  how += f", searching {result['simulations']} turns" * bool(result["simulations"])
   return (
     f"Step {result['step']} on {result['env']['name']} ({result['tasks']}): success "
     f"{result['success']:.3f}, 95% interval {low:.3f} to {high:.3f}, return "
-    f"{result['return']:.3f}, {result['episodes']} episodes{seeds}.{warning}"
+    f"{result['return']:.3f}, {result['episodes']} episodes{seeds}{how}.{warning}"
   )
 
 
@@ -104,7 +107,7 @@ def _play(run: Trained) -> tuple[list[Result], Result]:
   env, count = trials.parts.env, trials.count
   for weights in trials.weights:
     batches = tqdm.tqdm(
-      map(_by_episode, trials.batches(weights)),
+      (_by_task(x, trials.batch, config.eval.choose) for x in trials.batches(weights)),
       total=math.ceil(count / trials.batch),
       unit="batch",
       leave=False,
@@ -112,7 +115,7 @@ def _play(run: Trained) -> tuple[list[Result], Result]:
     )
     played = jax.tree.map(lambda *parts: np.concatenate(parts)[:count], *batches)
     won = played["ending"] == Ending.SUCCESS
-    results.append(_figures(played, () if isinstance(env, Setting) else env.members))
+    results.append(_figures(played, trials.members))
   has_split = isinstance(env, Setting) or env.test_share
   about = {
     "episodes": count,
@@ -122,6 +125,9 @@ def _play(run: Trained) -> tuple[list[Result], Result]:
     "commands": config.agent.commands,
     "temperature": config.agent.temperature,
     "seed": config.eval.seed,
+    "samples": config.eval.samples,
+    "choose": config.eval.choose,
+    "simulations": config.search.simulations,
   }
   if isinstance(env, Setting):
     about["leaked_tasks"] = len(env.tasks.leaked(run.folder.config({}).tasks))
@@ -131,19 +137,27 @@ def _play(run: Trained) -> tuple[list[Result], Result]:
   return results, about
 
 
-def _by_episode(played: Trajectory) -> dict[str, np.ndarray]:
-  episodes, turns = played.episodes, played.turns
-  sampled = played.rows.tokens.sampled.reshape(len(episodes.turns), -1)
+def _by_task(played: Trajectory, tasks: int, choose: str) -> dict[str, np.ndarray]:
+  """The result of each task's chosen episode, and what all of its episodes cost.
+
+  Of a task's seats, which do not win or lose independently, one counts, each in turn.
+  """
+  episodes, turns, groups = played.episodes, played.turns, len(played.prefixes.length)
+  group = np.arange(tasks) * (groups // tasks) + np.arange(tasks) % (groups // tasks)
   rewards = {f"reward/{name}": x.sum(-1) for name, x in turns.rewards.items()}
-  return {
-    "ending": episodes.ending,
-    "return": np.sum(list(rewards.values()), 0),
+  returns = np.sum(list(rewards.values()), 0)
+  best = returns.reshape(groups, -1).argmax(1)
+  chosen = np.asarray(voting.winner(played)) if choose == "vote" else best
+  results = {"ending": episodes.ending, "return": returns, "member": episodes.member}
+  costs = {
     "turns": episodes.turns,
-    "sampled_tokens": sampled.sum(-1),
-    **rewards,
-    **{f"cost/{name}": x.sum(-1) for name, x in turns.costs.items()},
-    "member": episodes.member,
+    "sampled_tokens": played.rows.tokens.sampled,
+    **{f"cost/{name}": x for name, x in turns.costs.items()},
   }
+  return {
+    name: np.reshape(x, (groups, -1))[group, chosen[group]]
+    for name, x in (results | rewards).items()
+  } | {name: np.reshape(x, (groups, -1))[group].sum(1) for name, x in costs.items()}
 
 
 def _figures(played: dict[str, np.ndarray], members: Sequence[str]) -> Result:

@@ -1,7 +1,9 @@
 """An offline stage's examples, from files or from an environment's expert."""
 
+import itertools
 import json
 import math
+import random
 from collections.abc import Iterator
 from typing import Any
 
@@ -57,22 +59,37 @@ def for_dataset(
 
 
 def _demonstrations(config: Config, env: envs.TextEnv | Setting) -> Sides:
-  agent, count = config.agent, config.data.expert_episodes
+  agent, memory, count = config.agent, config.memory, config.data.expert_episodes
   held_out = math.ceil(count * config.data.test_share)
   if isinstance(env, Setting):
     train = hosting.demonstrations(env, count, False)
     return train, hosting.demonstrations(env, held_out, True) if held_out else []
   preface = env.script.preface(agent.note)
-  no_thought = agent.thought_end if agent.thought_tokens else ""
-  end = agent.command_end if agent.commands == "free" else ""
+  rng = random.Random(0)
+
+  def contexts(played: scripted.Played, seat: int) -> Iterator[Conversation]:
+    """One seat's, each with the turns that the rollout would keep from the last."""
+    turns = [i for i, scene in enumerate(played.scenes) if scene.seat == seat]
+    seen, said = ([x[i] for i in turns] for x in (played.seen, played.said))
+    thinks = agent.thought_tokens and rng.random() < config.data.thinking_share
+    replies, starts = [], [0]
+    for i, scene in enumerate(played.scenes[x] for x in turns):
+      thought = env.expert_thought(seen[: i + 1], said[:i]) if thinks else ""
+      replies.append((agent.reply(thought, said[i], scene.asks),))
+      if i and (scene.closes or i - starts[-1] == memory.forget_every):
+        starts.append(i)
+    for start, end in itertools.pairwise([*starts, len(turns)]) if turns else ():
+      kept = max(start - memory.kept_turns, 0)
+      asked = preface + seen[0], *seen[kept + 1 : end]
+      yield Conversation("", asked, tuple(replies[kept:end]), first=start - kept)
 
   def episodes(count: int, test: bool) -> list[Example]:
     key = jax.random.fold_in(jax.random.key(_EXPERT), test)
-    examples = []
-    for played in scripted.play(env, env.expert, key, count, test=test):
-      asked = (preface + played.seen[0], *played.seen[1:])
-      replies = tuple((no_thought + x + end,) for x in played.said)
-      examples.append(Example("An episode", (Conversation("", asked, replies),)))
-    return examples
+    return [
+      Example("An episode", (context,))
+      for played in scripted.play(env, env.expert, key, count, test=test)
+      for seat in range(len(env.seats) or 1)
+      for context in contexts(played, seat)
+    ]
 
   return episodes(count, False), episodes(held_out, True) if held_out else []

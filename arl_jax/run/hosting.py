@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import os
 from collections.abc import Iterator, Sequence
 
@@ -13,8 +14,11 @@ from arl_jax.envs import registry
 from arl_jax.envs.base import MAX_TURNS
 from arl_jax.errors import UsageError
 from arl_jax.hosted import scripted
+from arl_jax.hosted.attempts import Attempts
 from arl_jax.hosted.base import HostedEnv
 from arl_jax.hosted.scripted import Played
+from arl_jax.hosted.sighted import Sighted
+from arl_jax.hosted.stored import Stored
 from arl_jax.hosted.taskset import TaskSet
 from arl_jax.hosted.workers import Recipe
 from arl_jax.learn.dataset import Encoded
@@ -54,14 +58,25 @@ def setting(config: Config, env: HostedEnv) -> Setting:
     raise UsageError(
       f"max_turns must be from 1 to {MAX_TURNS:,}, not {env.max_turns!r}."
     )
-  recipe = Recipe(registry.resolve(config.env.name)[1], config.env.options)
-  return Setting(env, recipe, TaskSet(env, config.tasks), config.reward)
+  wrappers = [
+    functools.partial(wrapper, settings=settings)
+    for wrapper, settings, used in [
+      (Stored, config.memory, config.memory.slots),
+      (Attempts, config.reflection, config.reflection.attempts > 1),
+      (Sighted, config.vision, config.vision.size),
+    ]
+    if used
+  ]
+  if config.vision.size and type(env).image is HostedEnv.image:
+    env.image()  # Which says that there is none.
+  recipe = Recipe(registry.resolve(config.env.name)[1], config.env.options, wrappers)
+  return Setting(recipe.wrapped(env), recipe, TaskSet(env, config.tasks), config.reward)
 
 
 def actions(config: Config, chat: Chat, env: Setting) -> ActionSpace:
   """Held to the legal commands if the environment lists any, and otherwise free."""
   agent = config.agent
-  if agent.commands == "constrained" and type(env.env).legal is not HostedEnv.legal:
+  if agent.commands == "constrained" and env.env.lists_commands:
     return MenuActions(agent, chat, config.rollout.choices)
   return ActionSpace(dataclasses.replace(agent, commands="free"), chat, Grammar({}))
 
@@ -90,13 +105,15 @@ def encoded(config: Config, policy: Policy, played: Sequence[Played]) -> list[En
   agent, limits = config.agent, config.rollout
   framing = Framing(policy.actions.chat, agent.note, limits.observation_tokens)
   size = limits.context_within(policy.model.max_positions)
-  no_thought = agent.thought_end if agent.thought_tokens else ""
-  end = agent.command_end if agent.commands == "free" else ""
   contexts = []
   for episode in played:
     first = framing.first(episode.first, episode.tools)
-    window, ids, marked = Window(len(first), size, limits), first, [False] * len(first)
-    replies = [framing.reply(no_thought + said + end) for said in episode.said]
+    window = Window(len(first), size, limits, config.memory)
+    ids, marked = first, [False] * len(first)
+    asked = [False, *(bool(x.info.get("asks")) for x in episode.steps)]
+    replies = [
+      framing.reply(agent.reply("", *x)) for x in zip(episode.said, asked, strict=False)
+    ]
     for turn, (reply, step) in enumerate(zip(replies, episode.steps, strict=True), 1):
       ids, marked = ids + reply, marked + [True] * len(reply)
       if turn == len(replies):
@@ -104,7 +121,7 @@ def encoded(config: Config, policy: Policy, played: Sequence[Played]) -> list[En
       action = max(policy.actions.longest, len(replies[turn]))
       from_tool, room = bool(step.info.get("from_tool")), window.room(reply, action)
       seen = framing.later(step.text, episode.tools, from_tool, room)
-      if kept := window.advance(reply, seen, action):
+      if kept := window.advance(reply, seen, action, bool(step.info.get("closes"))):
         contexts.append(Encoded(ids, marked))
         ids, marked, seen = first, [False] * len(first), kept
       ids, marked = ids + seen, marked + [False] * len(seen)

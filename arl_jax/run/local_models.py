@@ -21,17 +21,16 @@ from arl_jax.models import attention
 from arl_jax.models.interface import Model, Params
 from arl_jax.policy.actions import ActionSpace
 from arl_jax.policy.config import AgentConfig
-from arl_jax.policy.context import open_context
+from arl_jax.policy.context import Record, open_context, tokens_of
 from arl_jax.policy.policy import Policy
 from arl_jax.policy.turn import Cue, take_turn
 from arl_jax.run import alone, machine, opening
 from arl_jax.run.folder import is_run
 from arl_jax.text import tokenizers
-from arl_jax.text.binding import Span
 from arl_jax.text.chat import Chat
 from arl_jax.text.grammar import Grammar
 from arl_jax.text.vocabulary import Vocabulary
-from arl_jax.trajectory import Allowed, Prefixes, Support
+from arl_jax.trajectory import Allowed, Prefixes, Source, Support
 
 # A prompt is read in one pass, whose memory grows with the square of its length.
 _MOST_TOKENS = 4096
@@ -200,7 +199,8 @@ def _write(
 ) -> tuple[jax.Array, jax.Array]:
   """One turn after a prompt and its last token: the ids, and which were sampled."""
   size, zero = 1 + policy.actions.longest, jnp.zeros((), jnp.int32)
-  observation = Span(jnp.full((1, 1), last, jnp.int32), jnp.ones(1, jnp.int32))
+  tokens = tokens_of(policy, jnp.full((1, 1), last, jnp.int32), Source.OBSERVATION)
+  observation = Record(tokens, jnp.ones(1, jnp.int32))
   cue = Cue(observation, jnp.ones(1, bool), jax.random.key(seed)[None], zero, zero)
   with policy.precision():
     context = open_context(policy, weights, prompt, 1, size)

@@ -11,6 +11,7 @@ import jax
 from jax.sharding import Mesh
 
 from arl_jax import sharding
+from arl_jax.learn import judging
 from arl_jax.learn.origin import abstract_weights
 from arl_jax.learn.state import State
 from arl_jax.models.interface import Model, Params
@@ -30,6 +31,11 @@ _CONDITIONS = (
   "agent.",
   "rollout.",
   "data.",
+  "search.",
+  "memory.",
+  "reflection.",
+  "opponent.",
+  "vision.",
   "model.dtype",
 )
 
@@ -48,7 +54,7 @@ class Trained(NamedTuple):
 
   def weights(self, model: Model, mesh: Mesh, part: str = "weights") -> list[Params]:
     """For each seed, the weights of the policy, or of the aide with this role."""
-    critic = self.config.algo.has_critic if part == "weights" else part != "teacher"
+    critic = self.config.algo.has_critic if part == "weights" else part in judging.ROLES
     like = abstract_weights(model, mesh, critic)
     with _checkpoints(self.folder) as saved:
       return self._members(lambda x: saved.restore_weights(self.step, x, part), like)

@@ -1,4 +1,4 @@
-"""Plays a trained run's held-out tasks, one episode each, in either kind of rollout."""
+"""Plays a trained run's held-out tasks, in either kind of rollout."""
 
 import contextlib
 import dataclasses
@@ -9,13 +9,15 @@ import jax
 import numpy as np
 
 from arl_jax import sharding
+from arl_jax.abilities import Abilities
 from arl_jax.data import order
 from arl_jax.errors import UsageError
-from arl_jax.learn import judging
+from arl_jax.learn import groups, judging
 from arl_jax.learn.scoring import Scorer
 from arl_jax.models.interface import Params
 from arl_jax.rollout import hosted
 from arl_jax.rollout.compiled import Rollout
+from arl_jax.rollout.config import Tasks
 from arl_jax.run import assembly
 from arl_jax.run.trained import Trained
 from arl_jax.trajectory import Trajectory
@@ -29,47 +31,62 @@ class Trials:
   Attributes:
     parts: The run's models and environment.
     count: `eval.episodes`; or all of a hosted environment's test tasks, if fewer.
-    batch: The episodes that are played at once.
+    batch: The tasks that are played at once, `eval.samples` times each.
+    members: The names of a mixture's environments, or of the seats.
     weights: The policy's, for each of the run's seeds.
   """
 
   def __init__(self, run: Trained):
-    self._run, self.parts = run, assembly.parts(run.config, run.saved)
+    self._run, self._stored = run, run.folder.config({})
+    anew = {x for x, y in run.config.aides.items() if self._stored.aides.get(x) != y}
+    self.parts = assembly.parts(run.config, run.saved, anew=anew)
     config, policy, env = run.config, self.parts.origin.policy, self.parts.env
-    self.count = config.eval.episodes
+    self.count, samples = config.eval.episodes, config.eval.samples
+    search = dataclasses.replace(config.search, episodes=samples)
+    self._abilities = Abilities(config.memory, search, config.opponent)
     self._play: Rollout | hosted.HostedRollout
     if isinstance(env, hosted.Setting):
       self.count = min(self.count, len(env.tasks.test))
-      groups = min(self.count, config.rollout.groups * config.rollout.group_size)
-      groups = min(groups, config.rollout.workers * jax.process_count() or groups)
+      tasks = min(
+        self.count, config.rollout.groups * config.rollout.group_size // samples
+      )
+      at_once = config.rollout.workers * jax.process_count() // samples
+      tasks = max(min(tasks, at_once or tasks), 1)
       shards = sharding.shards(policy.mesh, "batch")
-      groups = groups - groups % shards or groups
+      tasks = tasks - tasks % shards or tasks
     else:
-      groups = self._compiled_groups()
-    batch = dataclasses.replace(config.rollout, groups=groups, group_size=1)
+      tasks = self._compiled_groups()
+    batch = dataclasses.replace(config.rollout, groups=tasks, group_size=samples)
     self._play = assembly.rollout(
-      self.parts, dataclasses.replace(config, rollout=batch)
+      self.parts, dataclasses.replace(config, rollout=batch), self._abilities
     )
-    self.batch, self.weights = groups, run.weights(policy.model, policy.mesh)
-    self._scorers, self._aides = {}, {}
+    self.batch, self.weights = tasks, run.weights(policy.model, policy.mesh)
+    self.members, self._scorers, self._aides = self._play.members, {}, {}
     for role in sorted(self.parts.aides.keys() - {"teacher"}):
-      judge = self.parts.aides[role].policy
-      self._scorers[role] = Scorer(judge, assembly.microbatch_tokens(config))
-      self._aides[role] = judge.cast(run.weights(judge.model, policy.mesh, role)[0])
+      origin = self.parts.aides[role]
+      if role in judging.ROLES:
+        self._scorers[role] = Scorer(origin.policy, assembly.microbatch_tokens(config))
+      self._aides[role] = origin.policy.cast(
+        origin.load(jax.random.key(0))
+        if role in anew
+        else run.weights(origin.policy.model, policy.mesh, role)[0]
+      )
     everywhere = sharding.named(policy.mesh)
     self._judge = jax.jit(self._judged, out_shardings=everywhere)
     self._compiled = jax.jit(self._compiled_batch, out_shardings=everywhere)
 
   def batches(self, weights: Params) -> Iterator[Trajectory]:
-    """Batches on the host. The first `count` of their episodes are the trials."""
+    """Batches on the host. Their first `count` tasks are the trials."""
     settings, play = self._run.config.eval, self._play
     key = jax.random.fold_in(jax.random.key(settings.seed), _EVALUATION)
     keys = (
       jax.random.fold_in(key, i) for i in range(math.ceil(self.count / self.batch))
     )
     if isinstance(play, Rollout):
+      store = play.empty_store()
       for key in keys:
-        played = jax.device_get(self._compiled(weights, self._aides, key))
+        played = jax.device_get(self._compiled(weights, self._aides, key, store))
+        store = None if store is None else groups.best_store(played)
         if play.env.test_share and not np.all(
           play.env.is_test_task(played.episodes.task)
         ):
@@ -88,11 +105,16 @@ class Trials:
         yield jax.device_get(self._judge(self._aides, batch.trajectory))
 
   def _compiled_batch(
-    self, weights: Params, aides: Params, key: jax.Array
+    self, weights: Params, aides: Params, key: jax.Array, store: jax.Array | None
   ) -> Trajectory:
     assert isinstance(self._play, Rollout)
     params = self._play.env.default_params.replace(test=True)
-    return self._judged(aides, self._play(weights, key, params, self._run.step))
+
+    def choose(fresh: Tasks) -> Tasks:
+      return fresh._replace(store=store)
+
+    step, opponent = self._run.step, aides.get("opponent")
+    return self._judged(aides, self._play(weights, key, params, step, choose, opponent))
 
   def _judged(self, aides: Params, played: Trajectory) -> Trajectory:
     return judging.rewarded(
@@ -101,11 +123,18 @@ class Trials:
 
   def _compiled_groups(self) -> int:
     """So many that no device holds more tokens than it did in training."""
-    config, play = self._run.config, assembly.rollout(self.parts, self._run.config)
+    config, stored = self._run.config, self._stored
+    play = assembly.rollout(self.parts, config, self._abilities)
     assert isinstance(play, Rollout)
-    mesh, batch = play.policy.mesh, config.rollout
-    devices = abs(math.prod(dataclasses.astuple(self._run.folder.config({}).mesh)))
-    tokens = play.binding.prefix_size + batch.group_size * play.row_size
-    room = batch.groups * tokens * min(1, mesh.size / devices)
+    mesh, batch, layout = play.policy.mesh, config.rollout, play.layout
+
+    def held(rows: int) -> int:
+      return layout.binding.prefix_size + rows * layout.row_size
+
+    rows = batch.group_size * (1 + stored.algo.forks)
+    rows += stored.search.episodes * stored.search.simulations
+    devices = abs(math.prod(dataclasses.astuple(stored.mesh)))
+    room = batch.groups * held(rows) * min(1, mesh.size / devices)
+    each = held(config.eval.samples * (1 + config.search.simulations))
     shards = sharding.shards(mesh, "batch")
-    return shards * math.ceil(min(room / play.longest, self.count) / shards)
+    return shards * math.ceil(min(room / each, self.count) / shards)

@@ -1,5 +1,6 @@
 """Joins an environment's script to a tokenizer: phrase ids in, framed tokens out."""
 
+import functools
 import random
 from typing import NamedTuple
 
@@ -40,29 +41,42 @@ class Binding:
     prefix_size: Of a prefix.
     opening_size: Of an opening.
     observation_size: Of a later observation, with its framing.
+    close: The tokens that end every observation.
   """
 
-  def __init__(self, script: Script, chat: Chat, note: str = ""):
+  def __init__(
+    self,
+    script: Script,
+    chat: Chat,
+    note: str = "",
+    *,
+    unshared: bool = False,
+    seated: bool = False,
+  ):
     """Builds the tables, and checks them against the tokenizer's own encoding.
 
     Args:
       script: The environment's text.
       chat: The framing.
       note: A line for the first message, on how to answer.
+      unshared: Keeps all of `close` in the opening, so that an image can precede it.
+      seated: Whether several agents play.
     """
     self.chat, self._script, self._preface = chat, script, script.preface(note)
     vocabulary = chat.vocabulary
     vocabulary.check_plain(self._preface, "the environment's instructions and commands")
     self._phrases = [vocabulary.encode(text) for text in script.phrasebook.phrases]
     head = vocabulary.encode_start(chat.head + self._preface)
-    close = vocabulary.encode(chat.close, markup=True)
+    self.close = close = vocabulary.encode(chat.close, markup=True)
     # As much as possible goes into the prefix, but a row needs one token of its own,
     # whose output gives the first sampled token.
-    shared = 0 if script.has_opening else len(close) - 1
+    shared = 0 if script.has_opening or unshared else len(close) - 1
     self._prefix = self._frame(list(script.tasks), head, "", close[:shared])
-    self._opening = self._frame([OPENING] * script.has_opening, [], "", close[shared:])
+    # A seat that does not move first has a reply for its opening.
+    openings = [OPENING] * script.has_opening + [*script.replies] * seated
+    self._opening = self._frame(openings, [], "", close[shared:])
     self._reply = self._frame(
-      list(script.replies), chat.between, chat.message_lead, close
+      list(script.replies), chat.between, chat.message_lead, close, stacked=True
     )
     self.prefix_size, self.opening_size = self._prefix.size, self._opening.size
     self.observation_size = self._reply.size
@@ -81,14 +95,20 @@ class Binding:
     return self._write(self._reply, phrases)
 
   def _frame(
-    self, names: list[str], before: list[int], lead: str, after: list[int]
+    self,
+    names: list[str],
+    before: list[int],
+    lead: str,
+    after: list[int],
+    stacked: bool = False,
   ) -> _Frame:
     book = self._script.phrasebook
     first = self._phrases
     if lead:
       first = [self.chat.vocabulary.encode(lead + text) for text in book.phrases]
-    lengths = [[len(ids) for ids in table] for table in (first, self._phrases)]
-    longest = max((book.longest(name, *lengths) for name in names), default=0)
+    leading, later = ([*map(len, table)] for table in (first, self._phrases))
+    length = functools.partial(book.longest, first=leading, rest=later)
+    longest = max([stacked * book.of_stack(length), *map(length, names)])
     table = Ragged([*self._phrases, *first, before, after])
     return _Frame(table, len(before) + longest + len(after))
 

@@ -35,12 +35,20 @@ class Framing:
     self._note = note and note + "\n"
     self._frames = functools.lru_cache(256)(self._frames_for)
 
-  def first(self, text: str, tools: Tools) -> list[int]:
-    """All up to where the model starts to write."""
+  def first(self, text: str, tools: Tools, image: Sequence[int] = ()) -> list[int]:
+    """All up to where the model starts to write. An image's ids follow the text."""
     frame = self._frames(json.dumps(tools))[0]
-    return frame.before + self._encode(frame.lead + self._note + text) + frame.after
+    ids = self._encode(frame.lead + self._note + text)
+    return [*frame.before, *ids, *image, *frame.after]
 
-  def later(self, text: str, tools: Tools, from_tool: bool, room: int = 0) -> list[int]:
+  def later(
+    self,
+    text: str,
+    tools: Tools,
+    from_tool: bool,
+    room: int = 0,
+    image: Sequence[int] = (),
+  ) -> list[int]:
     """All that lies between two replies.
 
     A message loses its middle if it is over the limit, or if it then fits into `room`.
@@ -58,7 +66,7 @@ class Framing:
     if too_long or len(ids) > most:
       half = min(half, len(ids) // 2)
       ids = ids[:half] + self._encode(_CUT) + ids[-half:]
-    return frame.before + ids + frame.after
+    return [*frame.before, *ids, *image, *frame.after]
 
   def reply(self, text: str) -> list[int]:
     """A reply's canonical tokens, with the end of the turn."""

@@ -97,6 +97,10 @@ class Grammar:
       found |= ok & whole
     return command, found
 
+  def plain(self, said: jax.Array) -> jax.Array:
+    """Bytes without the differences that `parse` ignores, but for a full stop."""
+    return _normalise(said, self.max_bytes + 1)[0]
+
   def legal_flags(self, legal: Legal) -> jax.Array:
     """One bool for each command and slot value. What `legal` leaves out is legal.
 

@@ -34,17 +34,31 @@ class Phrasebook:
     size: The number of ids in a written template.
   """
 
-  def __init__(self, templates: Mapping[str, Template], tails: Mapping[str, str]):
-    """Numbers the phrases. `tails` has text that follows some of the templates."""
-    self.templates = dict(templates)
+  def __init__(
+    self,
+    templates: Mapping[str, Template],
+    tails: Mapping[str, str],
+    lines: Sequence[Sequence[str]] = (),
+  ):
+    """Numbers the phrases.
+
+    Args:
+      templates: By name.
+      tails: Text that follows some of them.
+      lines: For each line that `stack` may be given, the templates that can fill it.
+    """
+    self.templates, self._lines = dict(templates), lines
     self._ids = {"": BLANK, None: OUT_OF_RANGE}
     self._slots: dict[frozenset[int], None] = {}
     self._writers = {
       name: self._writer(template, "", tails.get(name, ""))
       for name, template in templates.items()
     }
+    for name in dict.fromkeys(name for line in lines for name in line):
+      self._writers[name + "\n"] = self._writer(templates[name], "", "\n")
     self.phrases = tuple("?" if text is None else text for text in self._ids)
-    self.size = max(len(writer.candidates) for writer in self._writers.values())
+    sizes = {name: len(writer.candidates) for name, writer in self._writers.items()}
+    self.size = max(self.of_stack(sizes.__getitem__), *sizes.values())
 
   def write(self, name: str, values: Mapping[str, Any]) -> jax.Array:
     """`[size]` int32: the named template with its slots filled."""
@@ -52,6 +66,17 @@ class Phrasebook:
       raise unknown("template", name, self.templates)
     ids = self._writers[name].write(values)
     return jnp.pad(ids, (0, self.size - len(ids)), constant_values=BLANK)
+
+  def stack(self, *lines: jax.Array) -> jax.Array:
+    """Written templates as one text, each on a line. A blank one takes no line."""
+    ended = [self._ids.get(f"{phrase}\n", OUT_OF_RANGE) for phrase in self.phrases]
+    ids = jnp.stack(lines)
+    live = ids != BLANK
+    to_come = jax.lax.cumsum(live.astype(jnp.int32), 1, reverse=True)
+    more = jax.lax.cumsum(live.sum(1), reverse=True) > live.sum(1)
+    last = live & (to_come == 1) & more[:, None]
+    ids = jnp.where(last, jnp.asarray(np.array(ended))[ids], ids)
+    return ids.ravel()[jnp.argsort(~live.ravel())[: self.size]]
 
   def read(self, ids: Any) -> str:
     """The text of written ids."""
@@ -83,6 +108,11 @@ class Phrasebook:
       max((rest if place else first)[i] for i in candidates)
       for place, candidates in enumerate(self._writers[name].candidates)
     )
+
+  def of_stack(self, measure: Callable[[str], int]) -> int:
+    """The most that a `stack` can measure, given what each template does."""
+    ends = "", "\n"
+    return sum(max(measure(x + y) for x in line for y in ends) for line in self._lines)
 
   def _writer(self, slot: Slot, lead: str, tail: str) -> _Writer:
     if isinstance(slot, Choice):

@@ -1,6 +1,6 @@
 """All the text of one compiled environment, before any tokenizer is chosen."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from arl_jax.errors import UsageError
 from arl_jax.text.grammar import Grammar
@@ -15,7 +15,7 @@ class Script:
 
   The first user message is the instructions, the grammar's help, the `TASK` sentence
   and, if there is one, the `OPENING`, each on its own line. Every later user message is
-  one of the replies.
+  one of the replies, or several sentences on lines of their own.
 
   Attributes:
     instructions: The rules of the task, the same in every episode.
@@ -24,6 +24,7 @@ class Script:
     tasks: The names of the sentences that state a task; several only in a mixture.
     replies: The names of the replies.
     has_opening: Whether episodes of one task may start with different text.
+    lines: For each line of a reply, the names of the sentences that can fill it.
   """
 
   def __init__(
@@ -34,6 +35,7 @@ class Script:
     replies: Mapping[str, Template | str],
     commands: Mapping[str, Template | str],
     with_help: bool = True,
+    lines: Sequence[Sequence[str]] = (),
   ):
     tasks = task if isinstance(task, Mapping) else {TASK: task}
     for name in {TASK, OPENING} & set(replies):
@@ -42,11 +44,32 @@ class Script:
     self.grammar = Grammar({name: as_template(x) for name, x in commands.items()})
     self._help = self.grammar.help if with_help else ""
     self.tasks, self.replies = tuple(tasks), tuple(replies)
-    self.has_opening = opening is not None
+    self.has_opening, self.lines = opening is not None, [*lines] or [self.replies]
     sentences = {**tasks, **replies} | ({} if opening is None else {OPENING: opening})
     self.phrasebook = Phrasebook(
       {name: as_template(x) for name, x in sentences.items()},
       tails=dict.fromkeys(tasks, "\n" * self.has_opening),
+      lines=lines,
+    )
+
+  def extended(
+    self,
+    instructions: str,
+    *,
+    replies: Mapping[str, Template | str],
+    commands: Mapping[str, Template | str],
+    lines: Sequence[Sequence[str]] = (),
+    tasks: Mapping[str, Template] | None = None,
+  ) -> "Script":
+    """This script with more of each. `lines`, if given, replace its own."""
+    old = self.phrasebook.templates
+    return Script(
+      f"{self.instructions} {instructions}",
+      {name: old[name] for name in self.tasks} | dict(tasks or {}),
+      old.get(OPENING),
+      {name: old[name] for name in self.replies} | dict(replies),
+      self.grammar.commands | dict(commands),
+      lines=lines or self.lines * (len(self.lines) > 1),
     )
 
   def preface(self, note: str = "") -> str:

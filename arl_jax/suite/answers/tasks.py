@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from arl_jax.errors import InfrastructureError, UsageError, check_at_least
+from arl_jax.graders.maths import final
 from arl_jax.hosted.base import HostedEnv, Step, Task, column
 from arl_jax.suite.answers.grading import Grader
 from arl_jax.tools import Toolbox
@@ -81,7 +82,9 @@ class Tasks(HostedEnv):
     if reply and (reply.calls or action.strip() != self._task.get("answer")):
       return Step(reply.text, info=reply.info)
     reward = self._grader(action, self._task)
-    return Step("Correct." if reward >= 1 else "Not correct.", reward, True)
+    given = final(action) if self._grader.built_in == "math_answer" else action
+    verdict = "Correct." if reward >= 1 else "Not correct."
+    return Step(verdict, reward, True, info={"answer": given})
 
   def expert(self) -> str:
     answer = self._task.get("answer")

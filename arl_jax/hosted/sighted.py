@@ -1,0 +1,31 @@
+"""Brings a hosted environment's images to the size that the agent is shown."""
+
+import numpy as np
+
+from arl_jax.abilities import VisionConfig
+from arl_jax.errors import UsageError
+from arl_jax.hosted.base import HostedEnv
+from arl_jax.hosted.wrapper import Wrapper
+
+
+class Sighted(Wrapper):
+  """A worker sends an image with each message only if this is the outermost wrapper."""
+
+  def __init__(self, env: HostedEnv, settings: VisionConfig):
+    super().__init__(env)
+    self._settings = settings
+
+  def image(self) -> np.ndarray | None:
+    """`[size, size, 3]` uint8, or `None` for a message without one."""
+    from PIL import Image  # Most workers never need it.
+
+    if (image := super().image()) is None:
+      return None
+    image, size = np.asarray(image), self._settings.size
+    if image.dtype != np.uint8 or image.ndim != 3 or image.shape[2] != 3:
+      raise UsageError(
+        f"image() must give uint8[height, width, 3], not {image.dtype}"
+        f"{list(image.shape)}."
+      )
+    resized = np.asarray(Image.fromarray(image).resize((size, size)))
+    return resized * np.uint8(not self._settings.blank)

@@ -1,0 +1,46 @@
+"""Hosted environments that are made from another one."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from arl_jax.hosted.base import HostedEnv, Step, Task, checked
+
+
+class Wrapper(HostedEnv):
+  """Plays as the environment inside does. Tasks are read from that one itself."""
+
+  def __init__(self, env: HostedEnv):
+    self._env, self.max_turns = env, env.max_turns
+    self.invalid_penalty, self._turns = env.invalid_penalty, 0
+    self.closes_contexts = env.closes_contexts
+
+  @property
+  def lists_commands(self) -> bool:
+    return self._env.lists_commands
+
+  def reset(self, task: Task, seed: int) -> str:
+    self._turns = 0
+    return self._env.reset(task, seed)
+
+  def step(self, action: str) -> Step:
+    """The environment's, cut short at its own `max_turns`."""
+    step, self._turns = checked(self._env, self._env.step(action)), self._turns + 1
+    return step._replace(truncated=step.truncated or self._turns >= self._env.max_turns)
+
+  def legal(self) -> Sequence[str] | None:
+    return self._env.legal()
+
+  def tools(self) -> Sequence[Mapping[str, Any]]:
+    return self._env.tools()
+
+  def image(self) -> Any:
+    return self._env.image()
+
+  def expert(self) -> str:
+    return self._env.expert()
+
+  def close(self) -> None:
+    self._env.close()
+
+  def texts(self) -> Iterable[str]:
+    return self._env.texts()

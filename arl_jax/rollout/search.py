@@ -1,0 +1,198 @@
+"""Tree search over turns, after RAP (arXiv:2305.14992) and LATS (arXiv:2310.04406).
+
+A node is a copy of the episode: its world, and its context with the model's cache. An
+edge is one whole action, which the model samples, without replacement, only when the
+search first takes it. The value head scores the new node. mctx holds the tree, walks
+down it and backs the values up.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import mctx
+
+from arl_jax.abilities import SearchConfig
+from arl_jax.policy.turn import Action
+from arl_jax.rollout.keys import SEARCH, fold
+from arl_jax.rollout.stage import Live, Stage
+from arl_jax.trajectory import Ending
+
+_LEAST_PRIOR = 1e-5  # With less left, rounding decides what is drawn.
+
+
+class Plan(NamedTuple):
+  """For each of N episodes and K turns, an action, and the state that it is for.
+
+  Attributes:
+    ids: `[N, K, L]` int32; all -1 where there is none.
+    state: `[N, K]` uint32.
+  """
+
+  ids: jax.Array
+  state: jax.Array
+
+  def now(self, live: Live) -> jax.Array:
+    """`[N, L]`, the next actions; none where chance has led off the plan."""
+    at = jnp.arange(len(self.state)), live.states.time
+    return jnp.where((self.state[at] == live.state)[:, None], self.ids[at], -1)
+
+
+class _Node(NamedTuple):
+  """What the tree holds at a node, beside mctx's statistics.
+
+  Attributes:
+    live: The episode, `swapped`.
+    state: A hash of its world.
+    action: That led here.
+    tried: `[width]` actions, those of its children.
+    gained: The rewards on the way.
+    closed: Whether nothing more is to be found below it.
+    going: Whether this episode's search goes on; the same at all its nodes.
+    real: False if it was made while only other episodes of the batch searched.
+  """
+
+  live: Live
+  state: jax.Array
+  action: Action
+  tried: Action
+  gained: jax.Array
+  closed: jax.Array
+  going: jax.Array
+  real: jax.Array
+
+
+def no_plan(count: int, turns: int, longest: int) -> Plan:
+  """For episodes that have not searched."""
+  return Plan(
+    jnp.full((count, turns, longest), -1), jnp.zeros((count, turns), jnp.uint32)
+  )
+
+
+def search(
+  stage: Stage, live: Live, keys: jax.Array, config: SearchConfig, blank: Plan
+) -> tuple[Plan, jax.Array]:
+  """Searches from each running episode, until it finds a win or its budget is spent.
+
+  Returns:
+    The whole way to that win, or else the best first action; and `[N]` int32, the
+    turns that each search simulated.
+  """
+  count, _, longest = blank.ids.shape
+  keys = jax.vmap(jax.random.fold_in)(fold(keys, SEARCH), live.states.time)
+  zeros, no_logits = jnp.zeros(count), jnp.zeros((count, config.width))
+
+  def untried(*shape: int) -> Action:
+    shape = (count, *shape, longest)
+    return Action(jnp.full(shape, -1), jnp.zeros(shape))
+
+  def node(live: Live, action: Action, gained: jax.Array, going: jax.Array) -> _Node:
+    tried, over = untried(config.width), ~live.running
+    return _Node(live.swapped(), live.state, action, tried, gained, over, going, going)
+
+  def expand(_: Any, key: jax.Array, edge: Any, parent: _Node) -> tuple[Any, _Node]:
+    own, going = fold(keys, jax.random.bits(key)), parent.going
+    child, move = stage.turn(parent.live.swapped().only(going), own, tried=parent.tried)
+    child, value = stage.glance(child)
+    reward = move.outcome.reward[:, 0]
+    step = mctx.RecurrentFnOutput(  # type: ignore[call-arg]
+      reward=reward, discount=zeros + 1, prior_logits=no_logits, value=value
+    )
+    return step, node(child, move.action, parent.gained + reward, going)
+
+  def select(_: Any, tree: mctx.Tree, at: jax.Array, depth: Any) -> jax.Array:
+    """PUCT. The next edge stands for all that is untried, and has their prior."""
+    prior, is_open = _edges(tree, at)
+    visits = tree.children_visits[at]
+    worth = jnp.where(visits > 0, tree.qvalues(at), tree.node_values[at])
+    bonus = config.exploration * prior * jnp.sqrt(tree.node_visits[at]) / (1 + visits)
+    return jnp.argmax(jnp.where(is_open, worth + bonus, -jnp.inf))
+
+  tree = mctx.search(
+    None,
+    jax.random.key(0),  # It only tells the simulations apart.
+    root=mctx.RootFnOutput(  # type: ignore[call-arg]
+      prior_logits=no_logits,
+      value=zeros,
+      embedding=node(live, untried(), zeros, live.running),
+    ),
+    recurrent_fn=expand,
+    root_action_selection_fn=lambda key, tree, at: select(key, tree, at, 0),
+    interior_action_selection_fn=select,
+    num_simulations=config.simulations,
+    loop_fn=_until_done,
+  )
+  return jax.vmap(_plan)(tree, blank), tree.embeddings.real[:, 1:].sum(1)
+
+
+def _until_done(first: int, most: int, simulate: Callable[..., Any], start: Any) -> Any:
+  """The loop of simulations, which ends once every episode's search has."""
+
+  def goes_on(state: Any) -> jax.Array:
+    number, (_, tree) = state
+    return (number < most) & tree.embeddings.going[:, 0].any()
+
+  def step(state: Any) -> Any:
+    number, (key, tree) = state[0] + 1, simulate(*state)
+    return number, (key, jax.vmap(_adopted, (0, None))(tree, number))
+
+  return jax.lax.while_loop(goes_on, step, (first, start))[1]
+
+
+def _edges(tree: mctx.Tree, at: jax.Array) -> tuple[jax.Array, jax.Array]:
+  """A node's `[width]` priors, and which of its edges can lead to anything new."""
+  children, nodes = tree.children_index[at], tree.embeddings
+  made = children != tree.UNVISITED
+  prior = made * jnp.exp(nodes.tried.log_probs[at].sum(-1))
+  left = 1 - prior.sum()
+  is_next = (jnp.arange(len(made)) == made.sum()) & (left > _LEAST_PRIOR)
+  return jnp.where(made, prior, left), jnp.where(made, ~nodes.closed[children], is_next)
+
+
+def _adopted(tree: mctx.Tree, new: jax.Array) -> mctx.Tree:
+  """Notes a new node's action at its parent, and closes what is exhausted.
+
+  A world that was reached before, as soon and with as much gained, is not searched
+  again.
+  """
+  nodes, edge = tree.embeddings, (tree.parents[new], tree.action_from_parent[new])
+  tried = jax.tree.map(lambda x, y: x.at[edge].set(y[new]), nodes.tried, nodes.action)
+  time, earlier = nodes.live.states.time, jnp.arange(len(nodes.state)) < new
+  known = earlier & (nodes.state == nodes.state[new]) & (time <= time[new])
+  known = jnp.any(known & (nodes.gained >= nodes.gained[new]))
+
+  def changed(**fields: jax.Array) -> mctx.Tree:
+    return dataclasses.replace(tree, embeddings=nodes._replace(tried=tried, **fields))  # type: ignore[arg-type,type-var]
+
+  def close(state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+    return tree.parents[state[0]], state[1].at[state[0]].set(True)
+
+  _, closed = jax.lax.while_loop(
+    lambda x: (x[0] >= 0) & ~_edges(changed(closed=x[1]), x[0])[1].any(),
+    close,
+    (edge[0], nodes.closed.at[new].max(known)),
+  )
+  done = closed[0] | (nodes.live.states.ending[new] == Ending.SUCCESS)
+  return changed(closed=closed, going=jnp.full_like(closed, nodes.going[0] & ~done))
+
+
+def _plan(tree: mctx.Tree, plan: Plan) -> Plan:
+  """The way to the win or, in an exhausted tree, to the best end; or the best step."""
+  nodes, children = tree.embeddings, tree.children_index[0]
+  ending = nodes.real * nodes.live.states.ending
+  worth = jnp.where(ending == Ending.SUCCESS, jnp.inf, nodes.gained)
+  end = jnp.argmax(jnp.where(ending == Ending.RUNNING, -jnp.inf, worth))
+  step = children[jnp.argmax(jnp.where(children > 0, tree.qvalues(0), -jnp.inf))]
+
+  def step_up(state: tuple[jax.Array, Plan]) -> tuple[jax.Array, Plan]:
+    at, parent = state[0], tree.parents[state[0]]
+    entry, turn = (
+      Plan(nodes.action.ids[at], nodes.state[parent]),
+      nodes.live.states.time,
+    )
+    return parent, jax.tree.map(lambda x, y: x.at[turn[parent]].set(y), state[1], entry)
+
+  last = jnp.where(nodes.going[0], step, end)
+  return jax.lax.while_loop(lambda x: x[0] > 0, step_up, (last, plan))[1]

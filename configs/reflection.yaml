@@ -1,0 +1,43 @@
+# A tiny model gets two attempts at `guess`, and learns what to tell its next self.
+model:
+  name: tiny
+  dtype: float32
+  width: 64
+  layers: 2
+  heads: 4
+  kv_heads: 4
+env:
+  name: guess
+  options:
+    max_turns: 2
+agent:
+  thought_tokens: 1
+  thought_end: '
+
+    '
+  thinks: asked
+reflection:
+  attempts: 2
+rollout:
+  groups: 16
+  group_size: 8
+algo:
+  name: grpo
+  aggregation: token-mean
+  entropy_coef: 0.02
+optim:
+  name: adamw
+  learning_rate: 0.002
+  b2: 0.99
+  warmup_steps: 5
+  schedule: linear
+  decay_steps: 600
+  final_fraction: 0.2
+train:
+  steps: 600
+  checkpoint_every: 500
+  keep_checkpoints: 1
+  episodes_every: 500
+  microbatch_tokens: 1024
+eval:
+  episodes: 1000

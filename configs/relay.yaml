@@ -1,0 +1,33 @@
+# Two seats of one tiny model invent a code, to pass on what only one of them sees.
+model:
+  name: tiny
+  dtype: float32
+  width: 64
+  layers: 2
+  heads: 4
+  kv_heads: 4
+env:
+  name: relay
+rollout:
+  groups: 16
+  group_size: 8
+algo:
+  name: grpo
+  aggregation: token-mean
+  entropy_coef: 0.05
+optim:
+  name: adamw
+  learning_rate: 0.002
+  b2: 0.99
+  warmup_steps: 5
+  schedule: linear
+  decay_steps: 300
+  final_fraction: 0.2
+train:
+  steps: 300
+  checkpoint_every: 500
+  keep_checkpoints: 1
+  episodes_every: 500
+  microbatch_tokens: 1024
+eval:
+  episodes: 1000
