@@ -66,7 +66,7 @@ class MemoryConfig(Settings):
         "A store needs both its size and its keys, as in --memory.slots=2 "
         "--memory.keys='[door, key, goal]'."
       )
-    words = {x.lower() for x in self.keys if re.fullmatch(r"\w{1,32}", str(x))}
+    words = {str(x).lower() for x in self.keys if re.fullmatch(r"\w{1,32}", str(x))}
     if len(words) < len(self.keys) or len(words) > 256:
       raise UsageError(
         f"memory.keys must be up to 256 different single words, not {list(self.keys)}."

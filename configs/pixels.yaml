@@ -29,10 +29,10 @@ optim:
   b2: 0.99
   warmup_steps: 5
   schedule: linear
-  decay_steps: 800
+  decay_steps: 300
   final_fraction: 0.2
 train:
-  steps: 800
+  steps: 300
   checkpoint_every: 500
   keep_checkpoints: 1
   episodes_every: 500

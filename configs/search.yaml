@@ -30,10 +30,10 @@ optim:
   b2: 0.99
   warmup_steps: 5
   schedule: linear
-  decay_steps: 120
+  decay_steps: 60
   final_fraction: 0.2
 train:
-  steps: 120
+  steps: 60
   checkpoint_every: 500
   keep_checkpoints: 1
   episodes_every: 500

@@ -9,6 +9,7 @@ learner's own code, with no normalisation and no discount. It writes `table.md` 
 """
 
 import dataclasses
+import math
 import pathlib
 from typing import Any, NamedTuple
 
@@ -35,6 +36,7 @@ _GROUP_SIZE = flags.DEFINE_integer("group_size", 8, "Episodes in a group.", 2)
 _FITTED = flags.DEFINE_integer("critic_episodes", 256, "To fit the tabular critic.", 1)
 
 SIZE, TURNS = 4, 12
+_FORKS = (1, 4, 16)
 LAKE = Lake(
   holes=jnp.array([[0, 0, 0, 0], [0, 1, 0, 0], [0, 0, 0, 0], [1, 0, 0, 0]], bool),
   goal=jnp.array([2, 2]),
@@ -91,10 +93,10 @@ def solve() -> Solution:
   return Solution(policy, backward(policy))
 
 
-def play(policy: np.ndarray, key: jax.Array, groups: int, size: int) -> Played:
-  """Plays the real environment on `LAKE`."""
+def _episode(policy: np.ndarray, keys: jax.Array, cell: Any, time: Any) -> Any:
+  """Plays the real environment on `LAKE`: the last state, and a record of each turn."""
   env = envs.make("frozenlake", size=SIZE, slippery=True, max_turns=TURNS)
-  params, count = env.default_params, groups * size
+  params = env.default_params
   commands = np.stack([envs.as_bytes(name, 8) for name in grid.DIRECTIONS])
 
   def turn(state: envs.base.EnvState, key: jax.Array) -> tuple:
@@ -106,9 +108,15 @@ def play(policy: np.ndarray, key: jax.Array, groups: int, size: int) -> Played:
     )
     return after, (cell, move, reward, state.ending == 0, hashing.of_tree(state.world))
 
-  start = env.reset_env(key, params)[1].replace(world=LAKE)
-  record: Any
-  last, record = jax.vmap(lambda keys: jax.lax.scan(turn, start, keys))(
+  world, zero = LAKE._replace(player=jnp.stack(jnp.divmod(cell, SIZE))), jnp.int32(0)
+  start = envs.base.EnvState(time=zero + time, world=world, task=zero, ending=zero)
+  return jax.lax.scan(turn, start, keys)
+
+
+def play(policy: np.ndarray, key: jax.Array, groups: int, size: int) -> Played:
+  """A batch of episodes."""
+  count = groups * size
+  last, record = jax.vmap(lambda keys: _episode(policy, keys, 0, 0))(
     jax.random.split(key, (count, TURNS))
   )
   cell, move, reward, live, hashes = record
@@ -127,6 +135,23 @@ def play(policy: np.ndarray, key: jax.Array, groups: int, size: int) -> Played:
     ),
   )
   return Played(trajectory, cell, move)
+
+
+def forked(policy: np.ndarray, played: Played, key: jax.Array, count: int) -> Played:
+  """With each turn's value, from so many forks that play the real environment on."""
+  turns = played.trajectory.turns
+
+  def gained(key: jax.Array, cell: jax.Array, time: jax.Array) -> jax.Array:
+    return _episode(policy, jax.random.split(key, TURNS), cell, time)[1][2].sum()
+
+  shape = (*played.cell.shape, count)
+  each = jax.vmap(gained)(
+    jax.random.split(key, math.prod(shape)),
+    jnp.broadcast_to(played.cell[..., None], shape).ravel(),
+    jnp.indices(shape)[1].ravel(),
+  )
+  turns = dataclasses.replace(turns, value=turns.valid * each.reshape(shape).mean(-1))
+  return played._replace(trajectory=dataclasses.replace(played.trajectory, turns=turns))
 
 
 def fitted_critic(played: Played) -> jax.Array:
@@ -178,6 +203,11 @@ def _errors(solution: Solution, key: jax.Array) -> dict[str, jax.Array]:
   estimates["`turn_gae`, fitted critic, lambda 0.95"] = estimate(
     played, critics["fitted"], estimator="turn_gae"
   )
+  for count in _FORKS:
+    valued = forked(policy, played, jax.random.fold_in(critic_key, count), count)
+    estimates[f"`forks`, {count} for each turn"] = estimate(
+      valued, critics["exact"], estimator="forks", forks=count
+    )
   tokens = played.trajectory.rows.tokens
   exact = jnp.array(solution.advantages)[tokens.turn, played.cell, played.move]
   best = gradient(policy, played, exact)
@@ -212,7 +242,7 @@ def main(_: list[str]) -> None:
   for name, mean, half in zip(names, means, halves, strict=True):
     rows.append([name, *map("{:.3f} ± {:.3f}".format, mean, half)])
 
-  figure = Figure(figsize=(10, 4.2), dpi=100, layout="constrained")
+  figure = Figure(figsize=(10, 4.8), dpi=100, layout="constrained")
   for i, axes in enumerate(figure.subplots(1, 3, sharey=True)):
     axes.barh([x.replace("`", "") for x in names], means[:, i], xerr=halves[:, i])
     axes.set_title(_TITLES[i])

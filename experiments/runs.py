@@ -40,11 +40,12 @@ def by_seed(result: Mapping[str, Any], name: str) -> np.ndarray:
   return np.array([x[name] for x in result.get("by_seed", [result])])
 
 
-def mean(values: np.ndarray) -> str:
+def mean(values: np.ndarray, digits: int = 2) -> str:
   """A cell of a table: the mean, with its 95% interval if there are several."""
   if len(values) == 1:
-    return f"{values[0]:.2f}"
-  return f"{values.mean():.2f} ± {intervals.of_mean(values)[1] - values.mean():.2f}"
+    return f"{values[0]:.{digits}f}"
+  half = intervals.of_mean(values)[1] - values.mean()
+  return f"{values.mean():.{digits}f} ± {half:.{digits}f}"
 
 
 def log(workdir: pathlib.Path) -> list[dict[str, Any]]:

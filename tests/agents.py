@@ -1,5 +1,6 @@
 """Models that are not the built-in decoder, and a plain way to score an episode."""
 
+import contextlib
 import functools
 
 import jax
@@ -8,7 +9,10 @@ import numpy as np
 
 import arl_jax
 from arl_jax import envs, models
+from arl_jax.envs import scripted
+from arl_jax.learn import learner as learners
 from arl_jax.models import attention
+from arl_jax.rollout.hosted import finished
 from arl_jax.run.program import Program
 from arl_jax.trajectory import Support
 
@@ -206,3 +210,35 @@ def assert_trees_close(got, want, tolerance=2e-5):
   assert scale > 0
   close = functools.partial(np.testing.assert_allclose, atol=tolerance * scale, rtol=0)
   jax.tree.map(close, got, want)
+
+
+def played(built, state=None):
+  """A batch on the host, by default from `random_state`."""
+  return jax.device_get(jax.jit(built.rollout)(state or random_state(built)))
+
+
+def uniform_state(built):
+  """A state whose policy draws evenly from whatever it is allowed."""
+  state = random_state(built)
+  return state.replace(params=jax.tree.map(jnp.zeros_like, state.params))
+
+
+def texts(built, trajectory):
+  """Each row's whole context, decoded; empty for an empty row."""
+  decode = built.policy.actions.chat.vocabulary.decode
+  rows = zip(contexts(trajectory), trajectory.rows.length, strict=True)
+  return [decode(ids) if length else "" for ids, length in rows]
+
+
+def told(env, *commands, seed=0):
+  """One episode of a compiled environment with these commands, and then `?`s."""
+  script = iter(commands)
+  return scripted.play(env, lambda *_: next(script, "?"), jax.random.key(seed), 1)[0]
+
+
+def hosted(built, state, chosen):
+  """A hosted batch of these tasks, with the keys of the first step."""
+  rollout, key = built.play, learners.step_key(state.seed, 0, learners.PLAY)
+  with contextlib.closing(rollout.workers()) as workers:
+    weights = rollout.sampler.weights(state.weights, 0)
+    return finished(rollout.start(weights, key, chosen, workers)).trajectory

@@ -111,3 +111,16 @@ class Coin(HostedEnv):
 
   def expert(self):
     return self.side
+
+
+class Lamp(Coin):
+  """`Coin`, where only an image tells the side: red for a, and blue for b."""
+
+  def reset(self, task, seed):
+    super().reset(task, seed)
+    return "Which?"
+
+  def image(self):
+    import numpy as np
+
+    return np.full((3, 5, 3), [255, 0, 0] if self.side == "a" else [0, 0, 255], "u1")

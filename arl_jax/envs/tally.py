@@ -24,12 +24,12 @@ class Tally(TextEnv):
 
     Args:
       difficulty: The most digits in a sum.
-      fewest: The fewest. Their number is drawn evenly.
+      fewest: The fewest, if that is less. Their number is drawn evenly.
       base: What the sum is divided by. Each digit is below it.
       test_share: The share of sums that are held out.
     """
-    options.check_range("difficulty", difficulty, 2, 100)
-    options.check_range("fewest", fewest, 2, difficulty)
+    options.check_range("difficulty", difficulty, 1, 100)
+    options.check_range("fewest", fewest, 1, 100)
     options.check_range("base", base, 4, 10)
     options.check_test_share(test_share)
     digit = Integer(0, base - 1)

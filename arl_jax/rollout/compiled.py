@@ -37,6 +37,7 @@ class Rollout:
     config: The batch.
     abilities: What the agent can do beyond plain turns.
     layout: The sizes of its buffers.
+    binding: The environment's text, as the policy's tokens.
     groups: In a batch, with those of further seats and of proposals.
     longest: The most tokens in a context.
     members: The environments in it, if it is a mixture; or the seats, or the roles.
@@ -54,7 +55,8 @@ class Rollout:
     """Sizes the buffers, and refuses episodes that cannot fit."""
     self.policy, self.env, self.config, self.abilities = policy, env, config, abilities
     self.layout = Layout(policy, env, config, abilities.memory)
-    self.longest = self.layout.binding.prefix_size + self.layout.row_size
+    self.binding = self.layout.binding
+    self.longest = self.binding.prefix_size + self.layout.row_size
     self._opponent, self._proposes = opponent, abilities.self_training.propose
     taken = None if abilities.opponent.name == SELF else abilities.opponent.seat
     self._seats = [i for i in range(len(env.seats) or 1) if i != taken]
@@ -160,7 +162,7 @@ class Rollout:
   ) -> tuple[Trajectory, EnvState]:
     """A group from each start, and the episodes' last states."""
     env, abilities, size = self.env, self.abilities, self.config.group_size
-    prefixes = Prefixes(*jax.vmap(self.layout.binding.prefix)(starts[0]))
+    prefixes = Prefixes(*jax.vmap(self.binding.prefix)(starts[0]))
     states = jax.tree.map(lambda x: jnp.repeat(x, size, 0), starts[1])
     openings, states = jax.vmap(env.begin_env, (0, 0, None))(
       fold(keys, BEGIN),

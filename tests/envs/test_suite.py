@@ -18,7 +18,7 @@ from arl_jax.errors import UsageError
 from arl_jax.trajectory import Ending
 
 KEY = jax.random.key(0)
-SUITE = [name for name in envs.names() if name != "guess"]
+SUITE = [name for name in envs.names() if name not in ("guess", "relay", "tictactoe")]
 
 
 @functools.cache
@@ -186,11 +186,15 @@ def shop(game):
   return False
 
 
+def tally(game):
+  return sum(map(int, re.findall(r"\d", game.seen[0]))) % 7 == int(game.said[0])
+
+
 REFEREES = {
   referee.__name__: referee
   for referee in (
     *(calculator, countdown, crafting, household),
-    *(lookup, mastermind, recall, shop),
+    *(lookup, mastermind, recall, shop, tally),
   )
 }
 

@@ -103,7 +103,7 @@ def test_a_kl_in_the_reward_reaches_only_the_tokens_up_to_its_own():
   assert advantage(episode, kl, name="reinforce").tolist() == [[0, 6, 6, 0, 6, 6]]
 
 
-@pytest.mark.parametrize("name", ONLINE)
+@pytest.mark.parametrize("name", [x for x in ONLINE if not ONLINE[x]["forks"]])
 def test_d3_d4_a_tie_gives_exactly_zero_and_an_outlier_at_most_three(name):
   @jax.jit
   def estimate(episodes):

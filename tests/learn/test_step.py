@@ -53,7 +53,7 @@ def test_a_mesh_plays_the_same_episodes_and_gets_the_same_gradient():
 def test_the_cache_is_split_by_row_and_by_head():
   built = quickstart(MESH | {"model.layers": 3})
   program = jax.jit(built.rollout).lower(built.layout.abstract).compile().as_text()
-  size = built.play.row_size
+  size = built.play.layout.row_size
   assert (
     f"f32[3,32,1,{size},16]" in program
   )  # A quarter of the rows, half of the heads.

@@ -1,0 +1,65 @@
+"""The arms of the capability experiments: trained once, then tried in several ways."""
+
+import json
+import pathlib
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+import arl_jax
+from experiments import runs
+
+
+class Arm:
+  """A preset with some changes, trained for several seeds in a folder of its own."""
+
+  def __init__(self, folder: pathlib.Path, preset: str, overrides: Mapping[str, Any]):
+    self.folder = folder
+    self.config = arl_jax.load_config(preset, {**overrides, "workdir": folder})
+    arl_jax.train(self.config)  # Which returns at once if the run is complete.
+    jax.clear_caches()
+
+  @property
+  def start(self) -> dict[str, Any]:
+    """Overrides that begin another arm from this one's demonstrations."""
+    return {"model.name": self.folder / "demos", "demos.steps": 0}
+
+  @property
+  def seconds(self) -> str:
+    """A cell: the time in its steps of RL for each seed, without compiling."""
+    each = [x["step_seconds"] for x in runs.log(self.folder)]
+    return f"{sum(each[1:]) / self.config.seeds:.0f}"
+
+  def tried(self, **conditions: Any) -> dict[str, Any]:
+    """Its evaluation. `search__simulations` stands for `--search.simulations`."""
+    return tried(self.folder, **conditions)
+
+  def before_rl(self, **conditions: Any) -> dict[str, Any]:
+    """The evaluation of the model that its demonstrations left."""
+    return tried(self.folder / "demos", eval__episodes=2000, **conditions)
+
+
+def tried(folder: pathlib.Path, **conditions: Any) -> dict[str, Any]:
+  """A run's evaluation, which is kept in its folder."""
+  overrides = {name.replace("__", "."): x for name, x in conditions.items()}
+  path, name = folder / "tried.json", json.dumps(overrides, sort_keys=True)
+  kept = json.loads(path.read_text()) if path.exists() else {}
+  if name not in kept:
+    kept[name] = arl_jax.evaluate(folder, overrides)
+    path.write_text(json.dumps(kept))
+    jax.clear_caches()
+  return kept[name]
+
+
+def success(result: Mapping[str, Any]) -> str:
+  """A cell: the interval is over seeds if there are several, and else over episodes."""
+  if "by_seed" in result:
+    return runs.mean(runs.by_seed(result, "success"), 3)
+  return f"{result['success']:.3f} ± {np.ptp(result['success_ci']) / 2:.3f}"
+
+
+def gain(result: Mapping[str, Any], other: Mapping[str, Any]) -> str:
+  """A cell: the difference in success, with seeds paired."""
+  return runs.mean(runs.by_seed(result, "success") - runs.by_seed(other, "success"), 3)
