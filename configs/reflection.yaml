@@ -10,11 +10,15 @@ env:
   name: guess
   options:
     max_turns: 2
+demos:
+  steps: 60
+  episodes: 1000
+  batch: 32
+  optimizer: muon
+  learning_rate: 0.006
 agent:
-  thought_tokens: 1
-  thought_end: '
-
-    '
+  thought_tokens: 3
+  thought_end: "\n"
   thinks: asked
 reflection:
   attempts: 2
@@ -24,17 +28,17 @@ rollout:
 algo:
   name: grpo
   aggregation: token-mean
-  entropy_coef: 0.02
+  entropy_coef: 0.03
 optim:
-  name: adamw
+  name: muon
   learning_rate: 0.002
   b2: 0.99
   warmup_steps: 5
   schedule: linear
-  decay_steps: 600
+  decay_steps: 250
   final_fraction: 0.2
 train:
-  steps: 600
+  steps: 250
   checkpoint_every: 500
   keep_checkpoints: 1
   episodes_every: 500

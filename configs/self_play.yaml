@@ -8,20 +8,18 @@ model:
   kv_heads: 4
 env:
   name: tictactoe
-  options:
-    random_moves: 4
-memory:
-  forget_every: 0
 rollout:
-  groups: 8
-  group_size: 8
+  groups: 4
+  group_size: 32
 algo:
-  name: gigpo
-  aggregation: token-mean
-  entropy_coef: 0.05
+  name: ppo
+  normalize: false
+  lam: 0.7
+  entropy_coef: 0.2
+  minibatches: 4
 optim:
   name: muon
-  learning_rate: 0.003
+  learning_rate: 0.002
   b2: 0.99
   warmup_steps: 5
   schedule: linear

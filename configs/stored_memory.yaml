@@ -12,7 +12,7 @@ env:
     askable: 2
     questions: 1
 demos:
-  steps: 400
+  steps: 700
   episodes: 3000
   batch: 64
   optimizer: muon

@@ -9,16 +9,14 @@ model:
 env:
   name: recall
 demos:
-  steps: 200
-  episodes: 2000
+  steps: 320
+  episodes: 4000
   batch: 64
   optimizer: muon
   learning_rate: 0.006
 agent:
   thought_tokens: 4
-  thought_end: '
-
-    '
+  thought_end: "\n"
 memory:
   forget_every: 1
 rollout:
@@ -34,10 +32,10 @@ optim:
   b2: 0.99
   warmup_steps: 5
   schedule: linear
-  decay_steps: 100
+  decay_steps: 80
   final_fraction: 0.2
 train:
-  steps: 100
+  steps: 80
   checkpoint_every: 500
   keep_checkpoints: 1
   episodes_every: 500

@@ -161,14 +161,14 @@ def thinking(train: Train) -> Table:
 
 
 def self_play(train: Train) -> Table:
-  """Games lost against a perfect player, from the empty board."""
+  """Games lost against a perfect player."""
   arms = {
     "self-play": train("self", "self_play"),
     "untrained": train("untrained", "self_play", train__steps=0),
   }
   table = [["Agent", "Lost, moving first", "Lost, moving second", "Lost in all"]]
   for name, arm in arms.items():
-    perfect = {"opponent__name": "scripted", "env__options": {"random_moves": 0}}
+    perfect = {"opponent__name": "scripted"}
     lost = [
       1 - runs.by_seed(arm.tried(**perfect, opponent__seat=seat), "success")
       for seat in (1, 0)

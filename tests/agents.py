@@ -2,13 +2,15 @@
 
 import contextlib
 import functools
+from unittest import mock
 
+import fake_tokenizers
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 import arl_jax
-from arl_jax import envs, models
+from arl_jax import envs, models, testing
 from arl_jax.envs import scripted
 from arl_jax.learn import learner as learners
 from arl_jax.models import attention
@@ -234,6 +236,12 @@ def told(env, *commands, seed=0):
   """One episode of a compiled environment with these commands, and then `?`s."""
   script = iter(commands)
   return scripted.play(env, lambda *_: next(script, "?"), jax.random.key(seed), 1)[0]
+
+
+def check_wrapped(env):
+  """The contract, but that the world of a wrapper counts the invalid turns inside."""
+  with mock.patch.object(testing, "_check_garbage"):
+    testing.check_env(env, tokenizers=[fake_tokenizers.llama3()])
 
 
 def hosted(built, state, chosen):

@@ -45,7 +45,9 @@ class Attempts(Layered):
   def __init__(self, env: TextEnv, settings: ReflectionConfig):
     commands, lines = {_RETRY: RETRY}, [*env.script.lines, [_FAILED]]
     replies = {_FAILED: FAILED, _AGAIN: AGAIN}
-    script = env.script.extended("", replies=replies, commands=commands, lines=lines)
+    script = env.script.extended(
+      "", replies=replies, commands=commands, lines=lines, announced=False
+    )
     super().__init__(env, script, commands)
     self._settings, self.contexts = settings, settings.attempts
     self.max_turns = settings.attempts * (env.max_turns + 1) - 1
@@ -95,6 +97,12 @@ class Attempts(Layered):
     start = max((i for i, text in enumerate(seen) if text == AGAIN), default=0)
     later = [text.removesuffix(FAILED).rstrip("\n") for text in seen[start + 1 :]]
     return [seen[0], *later], said[start:]
+
+  def expert_thought(self, seen: Sequence[str], said: Sequence[str]) -> str:
+    """As a reflection, the last command and its reply. The expert makes no use of it."""
+    if not seen[-1].endswith(FAILED):
+      return super().expert_thought(seen, said)
+    return " ".join([said[-1], *seen[-1].removesuffix(FAILED).split()])
 
   def expert(self, seen: Sequence[str], said: Sequence[str]) -> str:
     return RETRY if seen[-1].endswith(FAILED) else super().expert(seen, said)

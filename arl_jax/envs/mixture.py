@@ -65,7 +65,7 @@ class Mixture(TextEnv):
       tasks[name] = Template("{rules}{task}", rules=rules, task=sentences[TASK])
       replies |= {f"{name}/{x}": sentences[x] for x in script.replies}
       commands |= {f"{name}/{x}": y for x, y in script.grammar.commands.items()}
-    self.script = Script("", tasks, None, replies, commands, with_help=False)
+    self.script = Script("", tasks, None, replies, commands, help="")
     book = self.script.phrasebook
     self._translators = [book.translator(x.script.phrasebook) for x in self._envs]
     self.max_turns = max(env.max_turns for env in self._envs)

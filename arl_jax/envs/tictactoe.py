@@ -1,6 +1,7 @@
 """Noughts and crosses, for two seats."""
 
 import functools
+import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -8,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from arl_jax.envs import grid, masks, options
+from arl_jax.envs import grid, masks
 from arl_jax.envs.base import Outcome, Scene, TextEnv
 from arl_jax.text.grammar import Command, as_bytes
 from arl_jax.text.templates import Integer, Template
@@ -17,7 +18,6 @@ _SYMBOLS = ("_", "X", "O")
 _SQUARE = np.arange(9).reshape(3, 3)
 _LINES = np.array([*_SQUARE, *_SQUARE.T, _SQUARE.diagonal(), _SQUARE[::-1].diagonal()])
 _PLACES = 3 ** np.arange(9)
-_MOST_RANDOM = 4  # With more, a game could be over before it begins.
 
 
 class Board(NamedTuple):
@@ -35,33 +35,25 @@ class Board(NamedTuple):
 class TicTacToe(TextEnv):
   """Get three in a row. Success is not to lose; the reward is 1, 0 or -1."""
 
-  def __init__(self, random_moves: int = 0):
-    """Sets how games begin.
-
-    Args:
-      random_moves: A game starts after a random number of random moves, up to this.
-    """
-    options.check_range("random_moves", random_moves, 0, _MOST_RANDOM)
+  def __init__(self, show_board: bool = False):
+    """`show_board` adds the whole board to the news of each move."""
+    cell, board = Integer(1, 9), grid.picture(_SYMBOLS, 3)
+    move = Template("O takes {cell}", cell=cell)
+    if show_board:
+      move = Template("O takes {cell}\n{board}", cell=cell, board=board)
     super().__init__(
       instructions="Get three X in a line before O does. Cells are numbered by rows.",
       task="You are X.",
-      opening=grid.picture(_SYMBOLS, 3),
-      replies={"board": grid.picture(_SYMBOLS, 3)},
-      commands={"mark": Template("{cell}", cell=Integer(1, 9))},
+      opening="You begin.",
+      replies={"move": move},
+      commands={"mark": Template("{cell}", cell=cell)},
       max_turns=9,
       seats=("first", "second"),
     )
-    self.random_moves = random_moves
+    self.show_board = show_board
 
   def start(self, key: jax.Array, params: Any) -> tuple[Board, dict[str, Any]]:
-    keys = jax.random.split(key, 2)
-    count = jax.random.randint(keys[0], (), 0, self.random_moves + 1)
-    order = jax.random.permutation(keys[1], 9)
-    cells = jnp.where(order < count, 1 + (count - order) % 2, 0)
-    return Board(cells, count % 2), {}
-
-  def begin(self, key: jax.Array, world: Board, params: Any) -> tuple[Board, Any]:
-    return world, {"cells": world.cells.reshape(3, 3)}
+    return Board(jnp.zeros(9, jnp.int32), jnp.int32(0)), {}
 
   def scene(self, world: Board) -> Scene:
     return Scene(seat=world.seat)
@@ -76,9 +68,10 @@ class TicTacToe(TextEnv):
     moved = Board(_turned(world.cells.at[cell].set(1)), 1 - world.seat)
     world = jax.tree.map(lambda new, old: jnp.where(valid, new, old), moved, world)
     lost = _has_lost(world.cells)
+    board = {"board": {"cells": world.cells.reshape(3, 3)}} if self.show_board else {}
     return Outcome(
       world,
-      self.say("board", cells=world.cells.reshape(3, 3)),
+      jnp.where(valid, self.say("move", cell=cell + 1, **board), self.say("invalid")),
       success=lost | (world.cells > 0).all(),
       reward=lost * jnp.where(jnp.arange(2) == world.seat, -1, 1),
       valid=valid,
@@ -94,8 +87,12 @@ class TicTacToe(TextEnv):
 
   def expert(self, seen: Sequence[str], said: Sequence[str]) -> str:
     """The first of the best moves."""
-    marks = next(x for x in reversed(seen) if "\n" in x).split()[-9:]
-    return str(1 + _best_moves()[[*map(_SYMBOLS.index, marks)] @ _PLACES].argmax())
+    cells = np.zeros(9, int)
+    for command, reply in zip(said, seen[1:], strict=True):
+      if reply.startswith("O takes"):
+        cells[int(command.rstrip(".")) - 1] = 1
+    cells[[int(x) - 1 for x in re.findall(r"O takes (\d)", " ".join(seen))]] = 2
+    return str(1 + _best_moves()[cells @ _PLACES].argmax())
 
 
 def _turned(cells: Any) -> Any:

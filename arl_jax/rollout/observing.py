@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -42,7 +43,7 @@ def observed(
   def fixed(ids: Sequence[int], source: Source = Source.OBSERVATION) -> Tokens:
     return tokens_of(policy, jnp.tile(jnp.array(ids, jnp.int32), (rows, 1)), source)
 
-  parts = [(message, span.length - len(close))]
+  parts: list[tuple[Tokens, Any]] = [(message, span.length - len(close))]
   if images is not None:
     before, placeholder, after = vectors.frame(policy)
     image = fixed([placeholder] * vectors.positions(policy), Source.IMAGE)
@@ -50,8 +51,8 @@ def observed(
     image = vectors.with_images(policy, params, image, 1)
     parts += [(x, x.ids.shape[1]) for x in (fixed(before), image, fixed(after))]
   if policy.latents:
-    blank = fixed(policy.actions.chat.vocabulary.encode("_")[:1] * policy.latents)
-    latent = dataclasses.replace(blank.marked(True, Source.LATENT), vector=latents)
+    places = policy.actions.chat.vocabulary.encode("_")[:1] * policy.latents
+    latent = dataclasses.replace(fixed(places, Source.LATENT), vector=latents)
     parts.append((latent, carried * policy.latents))
   size += vectors.image_length(policy) + policy.latents
   record = Record(padding(policy, rows, size), jnp.zeros(rows, jnp.int32))

@@ -13,6 +13,7 @@ from arl_jax.trajectory import Ending, Source, Trajectory
 
 _TOKEN_FIELDS = ("ids", "source", "turn", "log_prob", "version")
 _SAID = (Source.SAMPLED, Source.FORCED, Source.SEARCH)
+_UNWRITTEN: dict[Any, str] = {Source.IMAGE: "[image]", Source.LATENT: "[latents]"}
 
 
 def first_group(trajectory: Trajectory) -> Trajectory:
@@ -72,18 +73,24 @@ def transcript(record: dict[str, Any], chat: Chat) -> str:
   lines = [
     f"Step {record['step']}, one episode: {ending}, return {record['return']:.2f}"
   ]
-  for context in record["contexts"]:
-    shown = [True] * len(context["prefix"])
-    shown += [source not in _SAID for source in context["source"]]
-    tokens = zip(shown, context["prefix"] + context["ids"], strict=True)
-    for is_observation, run in itertools.groupby(tokens, key=lambda pair: pair[0]):
-      text = decode([token for _, token in run])
-      if is_observation:
+  for number, context in enumerate(record["contexts"]):
+    sources = [Source.OBSERVATION] * len(context["prefix"]) + context["source"]
+    tokens = zip(sources, context["prefix"] + context["ids"], strict=True)
+    runs = itertools.groupby(tokens, key=lambda pair: pair[0] in _SAID)
+    for place, (said, run) in enumerate(runs):
+      text = "".join(
+        _UNWRITTEN.get(source) or decode([token for _, token in part])
+        for source, part in itertools.groupby(run, key=_kind)
+      )
+      if said:
+        text = text.removesuffix(decode(chat.end_of_turn))
+      else:
         text = text.removeprefix(chat.head).removeprefix(decode(chat.between))
         text = text.removesuffix(chat.close)
-      else:
-        text = text.removesuffix(decode(chat.end_of_turn))
-      lines.append(speech("env" if is_observation else "agent", text))
+      if number and not place:  # The task and the kept turns have been shown.
+        lines.append("        (a fresh context)")
+        text = text.rpartition(decode(chat.end_of_turn + chat.between))[2]
+      lines.append(speech("agent" if said else "env", text))
   return "\n".join(lines)
 
 
@@ -91,6 +98,10 @@ def speech(speaker: str, text: str) -> str:
   """One side's turn in a transcript."""
   body = textwrap.indent(_printable(text), "        | ", lambda _: True)
   return f"{speaker:>7}{body[7:] or ' |'}"
+
+
+def _kind(token: tuple[int, int]) -> int | None:
+  return token[0] if token[0] in _UNWRITTEN else None
 
 
 def _printable(text: str) -> str:

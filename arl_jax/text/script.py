@@ -34,7 +34,7 @@ class Script:
     opening: Template | str | None,
     replies: Mapping[str, Template | str],
     commands: Mapping[str, Template | str],
-    with_help: bool = True,
+    help: str | None = None,
     lines: Sequence[Sequence[str]] = (),
   ):
     tasks = task if isinstance(task, Mapping) else {TASK: task}
@@ -42,7 +42,7 @@ class Script:
       raise UsageError(f"The name {name!r} is taken. Give that reply another.")
     self.instructions = instructions.strip()
     self.grammar = Grammar({name: as_template(x) for name, x in commands.items()})
-    self._help = self.grammar.help if with_help else ""
+    self._help = self.grammar.help if help is None else help
     self.tasks, self.replies = tuple(tasks), tuple(replies)
     self.has_opening, self.lines = opening is not None, [*lines] or [self.replies]
     sentences = {**tasks, **replies} | ({} if opening is None else {OPENING: opening})
@@ -60,8 +60,12 @@ class Script:
     commands: Mapping[str, Template | str],
     lines: Sequence[Sequence[str]] = (),
     tasks: Mapping[str, Template] | None = None,
+    announced: bool = True,
   ) -> "Script":
-    """This script with more of each. `lines`, if given, replace its own."""
+    """This script with more of each. `lines`, if given, replace its own.
+
+    The first message lists the new commands only if they are `announced`.
+    """
     old = self.phrasebook.templates
     return Script(
       f"{self.instructions} {instructions}",
@@ -69,6 +73,7 @@ class Script:
       old.get(OPENING),
       {name: old[name] for name in self.replies} | dict(replies),
       self.grammar.commands | dict(commands),
+      help=None if announced else self._help,
       lines=lines or self.lines * (len(self.lines) > 1),
     )
 

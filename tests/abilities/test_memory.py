@@ -18,7 +18,6 @@ from arl_jax.hosted import scripted as hosted_scripted
 from arl_jax.hosted import stored
 from arl_jax.run import assembly, demos
 from arl_jax.suite.guess import HostedGuess
-from arl_jax.testing import check_env
 from arl_jax.trajectory import Source
 
 STORE = MemoryConfig(slots=2, keys=("Ann", "Ben", "Carl"))
@@ -67,13 +66,13 @@ def test_a_context_is_no_larger_in_a_longer_episode():
   "ability",
   [
     {"memory__forget_every": 2},
-    {"reflection__attempts": 2, "agent__thinks": "asked", "memory__forget_every": 3},
+    {"reflection__attempts": 2, "memory__forget_every": 3},
   ],
 )
 def test_a_hosted_episode_forgets_and_retries_as_a_compiled_one(ability, tmp_path):
   fake_tokenizers.chatml().save_pretrained(tmp_path)
   same = {"model__tokenizer": str(tmp_path), "model__layers": 1, **ability}
-  same |= {"agent__thought_tokens": 2, "rollout__groups": 2, "rollout__group_size": 3}
+  same |= {"rollout__groups": 2, "rollout__group_size": 3}
   compiled = agents.learner(**same)
   want = agents.played(compiled)
   env, keys = envs.make("guess"), jax.random.wrap_key_data(want.episodes.task_seed[::3])
@@ -151,7 +150,7 @@ def test_a_hosted_agent_stores_its_own_words():
 
 def test_a_stored_environment_keeps_the_contract_and_its_expert_still_wins():
   env = Stored(envs.make("recall"), STORE)
-  check_env(env, tokenizers=[fake_tokenizers.llama3()])
+  agents.check_wrapped(env)
   games = scripted.play(env, env.expert, jax.random.key(0), 50)
   assert all(x.success and min(x.rewards) == 0 for x in games)
   assert {x.split()[0] for game in games for x in game.said} >= {*stored.VERBS}

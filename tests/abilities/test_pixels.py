@@ -9,7 +9,6 @@ import numpy as np
 from arl_jax import envs
 from arl_jax.abilities import VisionConfig
 from arl_jax.envs.pixels import Pixels
-from arl_jax.testing import check_env
 from arl_jax.trajectory import Source
 
 COLOURS = {"_": (255, 255, 255), "H": (0, 0, 0), "G": (0, 200, 0), "P": (255, 0, 0)}
@@ -21,7 +20,7 @@ def test_the_image_is_the_map_and_look_shows_a_quarter_of_it():
   text = lake.text(lake.reset_env(key, lake.default_params)[0])
   want = np.array([[COLOURS[x] for x in row.split()] for row in text.splitlines()])
   env, params = Pixels(lake, VisionConfig(size=32, look=True)), lake.default_params
-  check_env(env)
+  agents.check_wrapped(env)
   task, state = env.reset_env(key, params)
   assert env.text(task) == ""
   np.testing.assert_array_equal(
@@ -57,7 +56,8 @@ def test_the_learner_sees_the_samplers_images_and_trains_the_encoder():
   want = built.policy.model.see(state.weights["model"], image)[0]
   np.testing.assert_allclose(tokens.vector[0][places[0]][:4], want, atol=1e-5)
   moved = jax.tree.map(np.not_equal, after.params, jax.device_get(state.params))
-  assert all(x.any() for x in jax.tree.leaves(moved["model"]["vision"]))
+  for path, x in jax.tree.leaves_with_path(moved["model"]["vision"]):
+    assert x.any() or "key" in str(path), path  # Softmax ignores the keys' bias.
 
 
 def test_a_hosted_environments_images_reach_sampler_and_learner():

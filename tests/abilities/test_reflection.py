@@ -1,7 +1,6 @@
 """Several attempts at a task."""
 
 import agents
-import fake_tokenizers
 import pytest
 import python_envs
 
@@ -10,7 +9,6 @@ from arl_jax.abilities import MemoryConfig, ReflectionConfig
 from arl_jax.envs.attempts import Attempts
 from arl_jax.envs.stored import Stored
 from arl_jax.hosted import attempts, scripted
-from arl_jax.testing import check_env
 from arl_jax.trajectory import Ending
 
 THREE = ReflectionConfig(attempts=3, discount=0.5)
@@ -60,7 +58,7 @@ def test_the_last_failure_ends_the_episode():
 
 def test_the_store_outlasts_an_attempt():
   env = Attempts(Stored(Tips(), MemoryConfig(slots=1, keys=("a",))), THREE)
-  check_env(env, tokenizers=[fake_tokenizers.llama3()])
+  agents.check_wrapped(env)
   game = agents.told(env, "write a", "tip", "retry", "retrieve a", "win")
   assert game.seen[-1] == "Stored: a.\nGo.\nGo."
 
