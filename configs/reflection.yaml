@@ -11,7 +11,7 @@ env:
   options:
     max_turns: 2
 demos:
-  steps: 60
+  steps: 80
   episodes: 1000
   batch: 32
   optimizer: muon
@@ -28,7 +28,7 @@ rollout:
 algo:
   name: grpo
   aggregation: token-mean
-  entropy_coef: 0.03
+  entropy_coef: 0.005
 optim:
   name: muon
   learning_rate: 0.002

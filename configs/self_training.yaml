@@ -8,6 +8,8 @@ model:
   kv_heads: 4
 env:
   name: countdown
+  options:
+    attempts: 1
 self_training:
   propose: true
 rollout:
@@ -16,17 +18,17 @@ rollout:
 algo:
   name: grpo
   aggregation: token-mean
-  entropy_coef: 0.02
+  entropy_coef: 0.15
 optim:
   name: muon
-  learning_rate: 0.003
+  learning_rate: 0.002
   b2: 0.99
   warmup_steps: 5
   schedule: linear
-  decay_steps: 600
+  decay_steps: 200
   final_fraction: 0.2
 train:
-  steps: 600
+  steps: 200
   checkpoint_every: 500
   keep_checkpoints: 1
   episodes_every: 500

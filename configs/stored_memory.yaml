@@ -11,9 +11,10 @@ env:
   options:
     askable: 2
     questions: 1
+    difficulty: 4
 demos:
-  steps: 700
-  episodes: 3000
+  steps: 1400
+  episodes: 8000
   batch: 64
   optimizer: muon
   learning_rate: 0.006
@@ -34,14 +35,14 @@ algo:
   keep: mixed
 optim:
   name: muon
-  learning_rate: 0.001
+  learning_rate: 0.002
   b2: 0.99
   warmup_steps: 5
   schedule: linear
-  decay_steps: 100
+  decay_steps: 80
   final_fraction: 0.2
 train:
-  steps: 100
+  steps: 80
   checkpoint_every: 500
   keep_checkpoints: 1
   episodes_every: 500

@@ -99,7 +99,7 @@ class Attempts(Layered):
     return [seen[0], *later], said[start:]
 
   def expert_thought(self, seen: Sequence[str], said: Sequence[str]) -> str:
-    """As a reflection, the last command and its reply. The expert makes no use of it."""
+    """As a reflection, the last command and its reply, which the expert ignores."""
     if not seen[-1].endswith(FAILED):
       return super().expert_thought(seen, said)
     return " ".join([said[-1], *seen[-1].removesuffix(FAILED).split()])
