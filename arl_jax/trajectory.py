@@ -223,12 +223,17 @@ class Episodes:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Trajectory:
-  """A batch of episodes, token by token."""
+  """A batch of episodes, token by token.
+
+  Attributes:
+    trace: `[R, T]` by name, what an update did with each token; `None` before one.
+  """
 
   prefixes: Prefixes
   rows: Rows
   turns: Turns
   episodes: Episodes
+  trace: dict[str, jax.Array] | None = None
 
   @property
   def row_prefix(self) -> jax.Array:

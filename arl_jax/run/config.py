@@ -172,6 +172,7 @@ class TrainConfig(Settings):
     "~/.cache/arl_jax",
     "Where compiled programs are kept, unless JAX has a cache set; empty for nowhere.",
   )
+  wandb_project: str = setting("", "Also logs to this project of Weights & Biases.")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -183,6 +184,7 @@ class EvalConfig(Settings):
   episodes: int = setting(
     512, "Each plays its own task, so a hosted one may have fewer.", least=1
   )
+  every: int = setting(0, "Steps between evaluations in training; 0 for none.", least=0)
   seed: int = setting(0, "Of the tasks and the sampling.", least=0, most=_MAX_SEED)
   samples: int = setting(
     1, "Episodes of each task, of which one counts.", least=1, most=4096
