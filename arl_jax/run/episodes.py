@@ -1,19 +1,32 @@
-"""Sampled episodes, for storing and for reading."""
+"""Sampled episodes as records: how they are made, read back and shown."""
 
-import itertools
+import functools
+import json
+import math
+import pathlib
 import textwrap
+import zlib
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 import numpy as np
 
+from arl_jax.errors import UsageError
+from arl_jax.policy.config import AgentConfig
+from arl_jax.run import conversation, episode_format
+from arl_jax.run.folder import RunFolder
 from arl_jax.run.sources import FORMAT_VERSION
 from arl_jax.text.chat import Chat
-from arl_jax.trajectory import Ending, Source, Trajectory
+from arl_jax.trajectory import Ending, Source, Support, Trajectory
+
+EPISODES = "episodes"
+MAX_LINE_BYTES = 2**28
+
+Record = dict[str, Any]
 
 _TOKEN_FIELDS = ("ids", "source", "turn", "log_prob", "version")
-_SAID = (Source.SAMPLED, Source.FORCED, Source.SEARCH)
-_UNWRITTEN: dict[Any, str] = {Source.IMAGE: "[image]", Source.LATENT: "[latents]"}
+_PLAIN_AGENT = AgentConfig()
 
 
 def first_group(trajectory: Trajectory) -> Trajectory:
@@ -22,24 +35,47 @@ def first_group(trajectory: Trajectory) -> Trajectory:
   return jax.tree.map(lambda x: x[: len(x) // groups], trajectory)
 
 
-def as_records(trajectory: Trajectory, step: int, chat: Chat) -> list[dict[str, Any]]:
-  """One JSON object for each episode, with its exact tokens."""
+def as_records(
+  trajectory: Trajectory, step: int, chat: Chat, agent: AgentConfig = _PLAIN_AGENT
+) -> list[Record]:
+  """One JSON object for each episode, with its exact tokens.
+
+  `agent` tells a turn's command from its thought.
+  """
   prefix_of = np.asarray(trajectory.row_prefix)
   trajectory = jax.device_get(trajectory)
   prefixes, rows, turns = trajectory.prefixes, trajectory.rows, trajectory.turns
 
-  def context(row: int) -> dict[str, Any]:
+  def context(row: int) -> Record:
     prefix = prefixes.ids[prefix_of[row], : prefixes.length[prefix_of[row]]].tolist()
-    tokens = {
-      name: getattr(rows.tokens, name)[row, : rows.length[row]].tolist()
-      for name in _TOKEN_FIELDS
-    }
+    written = row, slice(rows.length[row])
+    tokens = {x: getattr(rows.tokens, x)[written].tolist() for x in _TOKEN_FIELDS}
     text = chat.vocabulary.decode(prefix + tokens["ids"])
-    return {"prefix": prefix, **tokens, "text": text}
+    record = {"prefix": prefix, **tokens, "text": text}
+    if rows.tokens.pixels is not None:
+      shown = rows.tokens.source[written] == Source.IMAGE
+      record["images"] = zlib.crc32(rows.tokens.pixels[written][shown].tobytes())
+    if trajectory.trace is not None:
+      record["trace"] = {
+        name: [y if math.isfinite(y) else None for y in x[written].tolist()]
+        for name, x in trajectory.trace.items()
+      }
+    return record
 
-  def turn(episode: int, number: int) -> dict[str, Any]:
+  def turn(episode: int, number: int) -> Record:
     given = {name: x for name, x in vars(turns).items() if x is not None}
     return jax.tree.map(lambda x: x[episode, number].item(), given)
+
+  def texts(exchange: conversation.Exchange, row: int) -> Record:
+    free = rows.tokens.allowed.support[row, exchange.start] == Support.ANY_BUT_STOP
+    thinks = bool(agent.thought_tokens and free)
+    if thinks and agent.thinks == "asked":  # A free command may begin so as well.
+      thinks = agent.thought_end in exchange.action
+    return {
+      "observation": exchange.observation,
+      "action": exchange.action,
+      "command": conversation.command(exchange.ids, chat, agent, thinks=thinks),
+    }
 
   records = []
   for i in range(len(trajectory.episodes.group)):
@@ -48,7 +84,13 @@ def as_records(trajectory: Trajectory, step: int, chat: Chat) -> list[dict[str, 
       for name, x in vars(trajectory.episodes).items()
       if x is not None
     }
-    played = [turn(i, number) for number in range(facts["turns"])]
+    own = np.flatnonzero((rows.episode == i) & (rows.length > 0)).tolist()
+    contexts = [context(row) for row in own]
+    exchanges = conversation.exchanges(contexts, chat)
+    played = [
+      texts(x, own[x.context]) | turn(i, number)
+      for number, x in zip(range(facts["turns"]), exchanges, strict=False)
+    ]
     records.append(
       {"format_version": FORMAT_VERSION, "step": step}
       | facts
@@ -57,40 +99,51 @@ def as_records(trajectory: Trajectory, step: int, chat: Chat) -> list[dict[str, 
         "success": facts["ending"] == Ending.SUCCESS,
         "return": sum(sum(turn["rewards"].values()) for turn in played),
         "turns": played,
-        "contexts": [
-          context(row)
-          for row in np.flatnonzero((rows.episode == i) & (rows.length > 0)).tolist()
-        ],
+        "contexts": contexts,
       }
     )
   return records
 
 
-def transcript(record: dict[str, Any], chat: Chat) -> str:
+def files(folder: RunFolder) -> list[pathlib.Path]:
+  """A run's files of episodes, one for each stored step, in order."""
+  paths = (folder.local / EPISODES).glob("*.jsonl")
+  return sorted((x for x in paths if x.stem.isdecimal()), key=lambda x: int(x.stem))
+
+
+def read(folder: RunFolder) -> Iterator[Record]:
+  """All of a run's stored episodes, in the order of their steps.
+
+  Raises:
+    UsageError: A line is damaged, over `MAX_LINE_BYTES`, or of another format.
+  """
+  for path in files(folder):
+    yield from read_file(folder, path)
+
+
+def read_file(folder: RunFolder, path: pathlib.Path) -> Iterator[Record]:
+  """`read`, for one of `files`."""
+  name = f"{folder}/{EPISODES}/{path.name}"
+  try:
+    with path.open("rb") as file:
+      lines = iter(functools.partial(file.readline, MAX_LINE_BYTES + 1), b"")
+      for number, line in enumerate(lines, 1):
+        yield _parsed(line, f"{name}, line {number}")
+  except OSError as error:
+    raise UsageError(f"Cannot read {name}: {error.strerror}. Check it.") from None
+
+
+def transcript(record: Record, chat: Chat) -> str:
   """An episode as a conversation, without the chat template's framing."""
-  decode = chat.vocabulary.decode
   ending = record["ending"].replace("_", " ")
   lines = [
     f"Step {record['step']}, one episode: {ending}, return {record['return']:.2f}"
   ]
-  for number, context in enumerate(record["contexts"]):
-    sources = [Source.OBSERVATION] * len(context["prefix"]) + context["source"]
-    tokens = zip(sources, context["prefix"] + context["ids"], strict=True)
-    runs = itertools.groupby(tokens, key=lambda pair: pair[0] in _SAID)
-    for place, (said, run) in enumerate(runs):
-      text = "".join(
-        _UNWRITTEN.get(source) or decode([token for _, token in part])
-        for source, part in itertools.groupby(run, key=_kind)
-      )
-      if said:
-        text = text.removesuffix(decode(chat.end_of_turn))
-      else:
-        text = text.removeprefix(chat.head).removeprefix(decode(chat.between))
-        text = text.removesuffix(chat.close)
-      if number and not place:  # The task and the kept turns have been shown.
-        lines.append("        (a fresh context)")
-        text = text.rpartition(decode(chat.end_of_turn + chat.between))[2]
-      lines.append(speech("agent" if said else "env", text))
+  context = 0
+  for exchange in conversation.exchanges(record["contexts"], chat):
+    lines += ["        (a fresh context)"] * (exchange.context > context)
+    lines += [speech("env", exchange.observation), speech("agent", exchange.action)]
+    context = exchange.context
   return "\n".join(lines)
 
 
@@ -100,8 +153,23 @@ def speech(speaker: str, text: str) -> str:
   return f"{speaker:>7}{body[7:] or ' |'}"
 
 
-def _kind(token: tuple[int, int]) -> int | None:
-  return token[0] if token[0] in _UNWRITTEN else None
+def _parsed(line: bytes, where: str) -> Record:
+  fix = "Restore the file, or remove that line."
+  if len(line) > MAX_LINE_BYTES:
+    raise UsageError(f"{where} is over {MAX_LINE_BYTES:,} bytes. {fix}")
+  try:
+    record = json.loads(line)
+  except (ValueError, RecursionError):
+    raise UsageError(f"{where} is not JSON. {fix}") from None
+  version = record.get("format_version") if isinstance(record, dict) else None
+  if version not in (None, FORMAT_VERSION):
+    raise UsageError(
+      f"{where} has format version {str(version)[:20]}; this arl_jax reads "
+      f"{FORMAT_VERSION}. Upgrade arl_jax."
+    )
+  if damage := episode_format.damage(record):
+    raise UsageError(f"{where} is no whole episode: {damage}. {fix}")
+  return record
 
 
 def _printable(text: str) -> str:

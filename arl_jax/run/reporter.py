@@ -55,7 +55,7 @@ class Reporter:
       )
     every = self._config.train.episodes_every
     if sample is not None and every and (step == 1 or step % every == 0):
-      records = episodes.as_records(sample, step, self._chat)
+      records = episodes.as_records(sample, step, self._chat, self._config.agent)
       text = "".join(json.dumps(record) + "\n" for record in records)
       self._folder.write(f"{EPISODES}/{step:06}.jsonl", text.encode())
       say(episodes.transcript(records[0], self._chat))

@@ -1,0 +1,115 @@
+"""An episode's tokens as the messages that they spell, without the chat's framing."""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from arl_jax.errors import UsageError
+from arl_jax.policy.config import AgentConfig
+from arl_jax.text.chat import Chat
+from arl_jax.trajectory import Source
+
+_SAID = (Source.SAMPLED, Source.FORCED, Source.SEARCH)
+_UNWRITTEN: dict[Any, str] = {Source.IMAGE: "[image]", Source.LATENT: "[latents]"}
+_ANY_TOOL = {
+  "type": "function",
+  "function": {"name": "f", "description": "", "parameters": {"properties": {}}},
+}
+
+
+class Exchange(NamedTuple):
+  """One turn of an episode, or as much of it as the token limit left.
+
+  Attributes:
+    observation: What the agent was told.
+    action: All that it said.
+    ids: The action's tokens.
+    context: The number of the context that holds them.
+    start: Their place in its row.
+  """
+
+  observation: str
+  action: str
+  ids: list[int]
+  context: int
+  start: int
+
+
+def exchanges(contexts: Sequence[Mapping[str, Any]], chat: Chat) -> Iterator[Exchange]:
+  """Each turn in a record's contexts. What a fresh one repeats is left out."""
+  ids: list[int] = []
+  for number, context in enumerate(contexts):
+    heard = [(Source.OBSERVATION, token) for token in context["prefix"]]
+    tokens, start = zip(context["source"], context["ids"], strict=True), 0
+    for said, grouped in itertools.groupby(tokens, key=lambda pair: pair[0] in _SAID):
+      run = list(grouped)
+      if said:
+        text = _told(_after(ids, heard) if number else heard, chat, first=not ids)
+        ids, heard = [token for _, token in run], []
+        yield Exchange(text, _spoken(ids, chat), ids, number, start)
+      else:
+        heard += run
+      start += len(run)
+
+
+def command(ids: list[int], chat: Chat, agent: AgentConfig, *, thinks: bool) -> str:
+  """An action's text, without any thought or end marker."""
+  words, start = chat.vocabulary, 0
+  if thinks:
+    sizes = range(1, min(agent.thought_tokens, len(ids)) + 1)
+    forced = agent.thought_tokens + len(words.encode(agent.thought_end, markup=True))
+    start = next(
+      (n for n in sizes if agent.thought_end in words.decode(ids[:n])), forced
+    )
+  text = _spoken(ids[start:], chat)
+  marker = agent.commands == "free" and agent.command_end
+  return text.partition(marker)[0] if marker else text
+
+
+def _spoken(ids: list[int], chat: Chat) -> str:
+  if ids[-len(chat.end_of_turn) :] == chat.end_of_turn:
+    ids = ids[: -len(chat.end_of_turn)]
+  elif ids and ids[-1] in chat.stop_ids:
+    ids = ids[:-1]
+  return chat.vocabulary.decode(ids).removeprefix(chat.reply_lead)
+
+
+def _after(reply: list[int], heard: list[Any]) -> list[Any]:
+  """What follows a fresh context's copy of the last reply."""
+  ids = [token for _, token in heard]
+  ends = range(len(ids), len(reply) - 1, -1)
+  return heard[next((n for n in ends if ids[n - len(reply) : n] == reply), 0) :]
+
+
+def _told(heard: list[Any], chat: Chat, *, first: bool) -> str:
+  decode = chat.vocabulary.decode
+  text = "".join(
+    _UNWRITTEN.get(source) or decode([token for _, token in part])
+    for source, part in itertools.groupby(heard, key=_kind)
+  )
+  opening = decode(chat.between) + chat.message_lead
+  if first:
+    _, found, rest = text.partition(chat.head)
+    if not found and opening in text:  # The template has put tools into the head.
+      found, rest = opening, text.rpartition(opening)[2]
+    return (rest if found else text).removesuffix(chat.close)
+  frames = [(opening, chat.close), *_tool_frames(chat)]
+  fitting = [x for x in frames if text.startswith(x[0]) and text.endswith(x[1])]
+  before, after = max(fitting, key=lambda x: len("".join(x)), default=frames[0])
+  return text.removeprefix(before).removesuffix(after)
+
+
+@functools.lru_cache(1)
+def _tool_frames(chat: Chat) -> list[tuple[str, str]]:
+  """The text around a tool's message, if the template knows tools."""
+  with contextlib.suppress(UsageError):
+    if chat.head_with([_ANY_TOOL]) != chat.head:
+      joint, close = chat.around_tool_reply([_ANY_TOOL])
+      return [(joint.removeprefix(chat.vocabulary.decode(chat.end_of_turn)), close)]
+  return []
+
+
+def _kind(token: tuple[int, int]) -> int | None:
+  return token[0] if token[0] in _UNWRITTEN else None

@@ -1,0 +1,77 @@
+"""What a stored episode must hold for its readers to rely on it."""
+
+from typing import Annotated, Any, Self
+
+import pydantic
+
+from arl_jax.trajectory import Ending, Source
+
+_Count = Annotated[int, pydantic.Field(ge=0, lt=2**31)]
+_Hash = Annotated[int, pydantic.Field(ge=0, lt=2**32)]
+_Key = Annotated[list[_Hash], pydantic.Field(min_length=2, max_length=2)]
+
+
+class _Part(pydantic.BaseModel, strict=True, defer_build=True):
+  """Further entries are allowed."""
+
+
+class _Turn(_Part):
+  observation: str
+  action: str
+  command: str
+  rewards: dict[str, float]
+  costs: dict[str, float]
+  valid: bool
+  exhausted: bool
+  state: _Hash
+
+
+class _Context(_Part):
+  prefix: list[_Count]
+  ids: list[_Count]
+  source: list[Annotated[int, pydantic.Field(ge=0, le=max(Source))]]
+  turn: list[_Count]
+  log_prob: list[float]
+  version: list[_Count]
+  text: str
+  trace: dict[str, list[float | bool | None]] = {}
+
+  @pydantic.model_validator(mode="after")
+  def _aligned(self) -> Self:
+    lists = self.source, self.turn, self.log_prob, self.version, *self.trace.values()
+    if any(len(x) != len(self.ids) for x in lists):
+      raise ValueError("its lists differ in length")
+    return self
+
+
+class _Episode(_Part):
+  format_version: int
+  step: _Count
+  group: _Count
+  task: _Hash
+  task_seed: _Key
+  seed: _Key
+  difficulty: _Count
+  member: _Count
+  ending: str = pydantic.Field(pattern=f"^({'|'.join(Ending.__members__).lower()})$")
+  success: bool
+  total: float = pydantic.Field(alias="return")
+  turns: list[_Turn]
+  contexts: list[_Context]
+
+
+def damage(record: Any) -> str:
+  """The first thing that is missing or of the wrong kind; empty if nothing is.
+
+  >>> damage({"format_version": 1, "step": "one"})
+  'step: input should be a valid integer'
+  """
+  if not isinstance(record, dict):
+    return "it is not an object in braces"
+  try:
+    _Episode.model_validate(record)
+  except pydantic.ValidationError as error:
+    first = error.errors()[0]
+    cause = first["msg"].removeprefix("Value error, ").lower()
+    return f"{'.'.join(map(str, first['loc']))[:60]!r}"[1:-1] + f": {cause}"
+  return ""
