@@ -61,12 +61,13 @@ class MemoryConfig(Settings):
 
   def __post_init__(self) -> None:
     super().__post_init__()
+    object.__setattr__(self, "keys", tuple(map(str, self.keys)))
     if bool(self.slots) != bool(self.keys) or (self.lasting and not self.slots):
       raise UsageError(
         "A store needs both its size and its keys, as in --memory.slots=2 "
         "--memory.keys='[door, key, goal]'."
       )
-    words = {str(x).lower() for x in self.keys if re.fullmatch(r"\w{1,32}", str(x))}
+    words = {x.lower() for x in self.keys if re.fullmatch(r"\w{1,32}", x)}
     if len(words) < len(self.keys) or len(words) > 256:
       raise UsageError(
         f"memory.keys must be up to 256 different single words, not {list(self.keys)}."

@@ -59,7 +59,7 @@ class Attempts(Layered):
   def begun(self, own: Trying, inner: EnvState, opening: jax.Array) -> Trying:
     return self.entered(inner, opening)
 
-  def takes_any(self, world: Layers) -> jax.Array:
+  def takes(self, world: Layers, parsed: jax.Array) -> jax.Array:
     return world.own.reflecting
 
   def legal(self, world: Layers, params: Any) -> Legal:
@@ -73,8 +73,8 @@ class Attempts(Layered):
     self, world: Layers, passed: Passed
   ) -> tuple[Layers, jax.Array, jax.Array, dict[str, Any]]:
     own, inner, settings = world.own, passed.inner, self._settings
-    retries = passed.taken & own.reflecting
-    info = self.judged(passed, retries, retries=retries)
+    retries = passed.taken
+    info = self.judged(passed, True, retries=1)
     weight = settings.discount**own.number
     paid = {x: weight * y for x, y in info["rewards"].items() if x != "invalid"}
     back = jnp.where(retries, -own.earned.clip(0), 0.0)

@@ -158,10 +158,18 @@ class Mixture(TextEnv):
     return reply, after, reward, terminated, info
 
   def expert(self, seen: Sequence[str], said: Sequence[str]) -> str:
-    """That of the member whose rules the task begins with."""
+    env, own = self._told_by(seen)
+    return env.expert(own, said)
+
+  def expert_thought(self, seen: Sequence[str], said: Sequence[str]) -> str:
+    env, own = self._told_by(seen)
+    return env.expert_thought(own, said)
+
+  def _told_by(self, seen: Sequence[str]) -> tuple[TextEnv, list[str]]:
+    """The member whose rules the task begins with, and the messages without them."""
     for env in self._envs:
       if seen[0].startswith(rules := env.script.preface()):
-        return env.expert([seen[0].removeprefix(rules), *seen[1:]], said)
+        return env, [seen[0].removeprefix(rules), *seen[1:]]
     raise UsageError("This is no task of the mixture's.")
 
 

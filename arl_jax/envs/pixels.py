@@ -55,7 +55,8 @@ class Pixels(Layered):
     quarter, info = world.own, passed.info
     if self._settings.look:
       info = self.judged(passed, world.own == _WHOLE, looks=1)
-      quarter = jnp.where(passed.taken, passed.command.slots[_LOOK]["quarter"], _WHOLE)
+      asked = jnp.where(info["valid"], passed.command.slots[_LOOK]["quarter"], quarter)
+      quarter = jnp.where(passed.taken, asked, _WHOLE)
     reply = jnp.where(info["valid"], self.say("picture"), self.say("invalid"))
     return Layers(passed.inner, quarter), reply, passed.inner.ending, info
 

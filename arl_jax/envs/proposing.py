@@ -62,7 +62,7 @@ class Proposing(Layered):
   def begun(self, own: Role, inner: EnvState, opening: jax.Array) -> Role:
     return own
 
-  def takes_any(self, world: Layers) -> jax.Array:
+  def takes(self, world: Layers, parsed: jax.Array) -> jax.Array:
     return world.own.proposes
 
   def legal(self, world: Layers, params: Any) -> Legal:

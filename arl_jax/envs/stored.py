@@ -65,6 +65,9 @@ class Stored(Layered):
     entries = jnp.full((len(self._settings.keys), len(shown)), -1, jnp.int32)
     return Shelf(entries, shown, jnp.int32(0))
 
+  def begun(self, own: Shelf, inner: EnvState, opening: jax.Array) -> Shelf:
+    return own._replace(message=opening) if self.script.has_opening else own
+
   def store(self, world: Layers) -> jax.Array:
     return world.own.entries
 

@@ -134,9 +134,9 @@ class Layered(Wrapper):
   ) -> tuple[Layers, jax.Array, jax.Array, dict[str, Any]]:
     """After an action: the world, the reply, the ending and the info."""
 
-  def takes_any(self, world: Layers) -> Any:
-    """Whether it takes the next action, whatever that is."""
-    return False
+  def takes(self, world: Layers, parsed: jax.Array) -> Any:
+    """Whether it takes an action, which has `parsed` as one of its commands or not."""
+    return parsed
 
   def translated(self, phrases: jax.Array) -> jax.Array:
     """What the environment inside wrote, in this one's phrase ids."""
@@ -176,7 +176,7 @@ class Layered(Wrapper):
   ) -> tuple[jax.Array, EnvState, jax.Array, jax.Array, dict[str, Any]]:
     running, before = state.ending == Ending.RUNNING, state.world.inner
     command, parsed = self._own.parse(action)
-    taken = (parsed & bool(self._own.commands)) | self.takes_any(state.world)
+    taken = self.takes(state.world, parsed & bool(self._own.commands))
     # A finished episode stays as it is and earns nothing, so this holds it still.
     held = taken | ~running
     still = before.replace(ending=jnp.where(held, Ending.FAILURE, before.ending))

@@ -71,9 +71,8 @@ class Course:
     settings, carried = self._settings, dict(carried)
     groups = len(trajectory.prefixes.length)
     won, counted = trajectory.episodes.success, trajectory.episodes.counted
-    success = won.reshape(groups, -1).sum(1) / counted.reshape(groups, -1).sum(1).clip(
-      1
-    )
+    won, counted = (x.reshape(groups, -1).sum(1) for x in (won & counted, counted))
+    success = won / counted.clip(1)
     first = jax.tree.map(lambda x: x[:: len(x) // groups], trajectory.episodes)
     fresh = jnp.ones(groups, bool)
     if "score" in carried:

@@ -1,7 +1,5 @@
 """Majority vote within a group, as a reward without labels (TTRL, arXiv:2504.16084)."""
 
-import dataclasses
-
 import jax
 import jax.numpy as jnp
 
@@ -18,16 +16,13 @@ def winner(trajectory: Trajectory) -> jax.Array:
 
 
 def rewarded(trajectory: Trajectory) -> Trajectory:
-  """With 1 for giving that answer, and no reward left that knows the true one."""
+  """With 1 for giving that answer, and 0 for each reward that knows the true one."""
   answers, turns = _answers(trajectory), trajectory.turns
   chosen = jnp.take_along_axis(answers, winner(trajectory)[:, None], 1)
   agrees = ((answers == chosen) & (answers != 0)).reshape(-1, 1)
   last = jnp.arange(turns.valid.shape[1]) == trajectory.episodes.turns[:, None] - 1
-  rewards = {x: y for x, y in turns.rewards.items() if x in _BLIND}
-  rewards["vote"] = jnp.float32(agrees & last)
-  return dataclasses.replace(
-    trajectory, turns=dataclasses.replace(turns, rewards=rewards)
-  )
+  hidden = {x: jnp.zeros_like(y) for x, y in turns.rewards.items() if x not in _BLIND}
+  return trajectory.with_rewards(**hidden, vote=jnp.float32(agrees & last))
 
 
 def _answers(trajectory: Trajectory) -> jax.Array:

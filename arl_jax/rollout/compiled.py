@@ -29,7 +29,7 @@ class Rollout:
   """A policy bound to a compiled environment.
 
   Each seat that the policy takes is an episode of its own in the batch, and the seats
-  of a task are separate groups. So every estimator compares a role with itself.
+  of a task are separate groups. So a group's baseline compares a role with itself.
 
   Attributes:
     policy: The agent.
@@ -74,6 +74,7 @@ class Rollout:
     version: Any = 0,
     choose: Callable[[Tasks], Tasks] = lambda fresh: fresh,
     opponent: Params = None,
+    first: Any = 0,
   ) -> Trajectory:
     """Plays `groups * group_size` episodes.
 
@@ -85,8 +86,9 @@ class Rollout:
       version: Recorded with each sampled token.
       choose: Given a fresh task for each group, says which ones to play.
       opponent: The frozen opponent's weights, in the compute dtype.
+      first: The place of the first group, if the batch is a part of a larger one.
     """
-    task_keys, keys = of_batch(key, self.config)
+    task_keys, keys = of_batch(key, self.config, first)
     level = jnp.asarray(env_params.difficulty, jnp.int32)
     levels = jnp.broadcast_to(level, (len(task_keys), *level.shape))
     tasks = choose(Tasks(jax.random.key_data(task_keys), levels))
@@ -145,6 +147,7 @@ class Rollout:
       costs=[
         *self._info["costs"],
         *["simulations"] * bool(abilities.search.simulations),
+        *["forked_turns"] * bool(abilities.forks),
       ],
     )
     value = jnp.zeros(empty.turns.valid.shape) if abilities.forks else None
@@ -174,10 +177,10 @@ class Rollout:
 
     def play_turn(state: tuple[Live, Any, Any]) -> tuple[Live, Any, Any]:
       live, ledgers, plans = state
-      value = (
-        forks.values(stage, live, keys, abilities.forks) if abilities.forks else None
-      )
       plans, dictated, costs = planner.next(live, plans)
+      value = None
+      if abilities.forks:
+        value, costs["forked_turns"] = forks.values(stage, live, keys, abilities.forks)
       live, move = stage.turn(live, keys, tidy=False, dictated=dictated)
       outcome = dataclasses.replace(
         move.outcome, value=value, costs=move.outcome.costs | costs

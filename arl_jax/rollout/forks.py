@@ -7,10 +7,13 @@ from arl_jax.rollout.keys import FORKS, fold
 from arl_jax.rollout.stage import Live, Stage
 
 
-def values(stage: Stage, live: Live, keys: jax.Array, count: int) -> jax.Array:
-  """`[N]`: what the seat to move gains from here on, as the mean of `count` forks.
+def values(
+  stage: Stage, live: Live, keys: jax.Array, count: int
+) -> tuple[jax.Array, jax.Array]:
+  """Plays `count` forks, with each episode's world and context, and keys of their own.
 
-  A fork has the episode's world and its context, but samples and chances of its own.
+  Returns:
+    `[N]`, the mean of what the seat to move gains in them; and all the turns they took.
   """
   size = len(keys)
   source, number = jnp.divmod(jnp.arange(size * count), count)
@@ -22,9 +25,10 @@ def values(stage: Stage, live: Live, keys: jax.Array, count: int) -> jax.Array:
     forks, move = stage.turn(state[0], keys)
     return forks, state[1] + move.outcome.reward[jnp.arange(len(seat)), seat]
 
-  _, gained = jax.lax.while_loop(
+  ends, gained = jax.lax.while_loop(
     lambda state: state[0].running.any(),
     play,
     (live.take(source), jnp.zeros(len(source))),
   )
-  return gained.reshape(size, count).mean(1)
+  turns = jnp.float32(ends.states.time - live.states.time[source])
+  return gained.reshape(size, count).mean(1), turns.reshape(size, count).sum(1)

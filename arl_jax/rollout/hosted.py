@@ -130,6 +130,7 @@ class HostedRollout:
     workers: Workers,
     *,
     test: bool = False,
+    place: int = 0,
   ) -> Pausing[Batch]:
     """Plays `group_size` episodes of each chosen task.
 
@@ -139,10 +140,11 @@ class HostedRollout:
       chosen: Places among the tasks, for all groups or for the first few.
       workers: From `workers`.
       test: Whether those are the held-out tasks.
+      place: That of the first group, if the batch is a part of a larger one.
     """
     config, taskset = self.config, self.env.tasks
     tasks = [(taskset.test if test else taskset.train)[i] for i in chosen]
-    keys, chance = jax.device_get(self._keys(key))
+    keys, chance = jax.device_get(self._keys(key, place))
     job = _Job(weights, workers, tasks, keys, (chance[:, 0] >> 1).tolist())
     parts = range(0, config.groups, self._part)
     played: dict[int, tuple[list[list[int]], list[Episode]]] = {}
@@ -163,9 +165,9 @@ class HostedRollout:
     facts, size = trajectory.episodes, config.group_size
     facts.group[:], facts.seed[:] = np.arange(len(keys)) // size, keys
     facts.difficulty[:] = self.difficulty
-    for group, (place, task) in enumerate(zip(chosen, tasks, strict=True)):
+    for group, (index, task) in enumerate(zip(chosen, tasks, strict=True)):
       mine = facts.group == group
-      facts.task[mine], facts.task_seed[mine] = taskset.hash(task), (place, 1 + test)
+      facts.task[mine], facts.task_seed[mine] = taskset.hash(task), (index, 1 + test)
     return Batch(trajectory, faults)
 
   def blank(self, shape: Shape | None = None, more: Iterable[str] = ()) -> Trajectory:
@@ -252,8 +254,8 @@ class HostedRollout:
       menu=menu,
     )
 
-  def _key_data(self, key: jax.Array) -> tuple[jax.Array, jax.Array]:
-    _, keys = batch_keys.of_batch(key, self.config)
+  def _key_data(self, key: jax.Array, first: int) -> tuple[jax.Array, jax.Array]:
+    _, keys = batch_keys.of_batch(key, self.config, first)
     chance = batch_keys.fold(keys, batch_keys.CHANCE)
     return jax.random.key_data(keys), jax.random.key_data(chance)
 

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import mctx
 
 from arl_jax.abilities import SearchConfig
+from arl_jax.envs import hashing
 from arl_jax.policy.turn import Action
 from arl_jax.rollout.keys import SEARCH, fold
 from arl_jax.rollout.stage import Live, Stage
@@ -46,6 +47,7 @@ class _Node(NamedTuple):
   Attributes:
     live: The episode, `swapped`.
     state: A hash of its world.
+    heard: A hash of the replies since that last changed.
     action: That led here.
     tried: `[width]` actions, those of its children.
     gained: The rewards on the way.
@@ -56,6 +58,7 @@ class _Node(NamedTuple):
 
   live: Live
   state: jax.Array
+  heard: jax.Array
   action: Action
   tried: Action
   gained: jax.Array
@@ -88,9 +91,9 @@ def search(
     shape = (count, *shape, longest)
     return Action(jnp.full(shape, -1), jnp.zeros(shape))
 
-  def node(live: Live, action: Action, gained: jax.Array, going: jax.Array) -> _Node:
-    tried, over = untried(config.width), ~live.running
-    return _Node(live.swapped(), live.state, action, tried, gained, over, going, going)
+  def node(live: Live, heard: Any, action: Action, gained: Any, going: Any) -> _Node:
+    found = live.swapped(), live.state, heard, action, untried(config.width), gained
+    return _Node(*found, closed=~live.running, going=going, real=going)
 
   def expand(_: Any, key: jax.Array, edge: Any, parent: _Node) -> tuple[Any, _Node]:
     own, going = fold(keys, jax.random.bits(key)), parent.going
@@ -100,7 +103,8 @@ def search(
     step = mctx.RecurrentFnOutput(  # type: ignore[call-arg]
       reward=reward, discount=zeros + 1, prior_logits=no_logits, value=value
     )
-    return step, node(child, move.action, parent.gained + reward, going)
+    heard = _heard(parent, child)
+    return step, node(child, heard, move.action, parent.gained + reward, going)
 
   def select(_: Any, tree: mctx.Tree, at: jax.Array, depth: Any) -> jax.Array:
     """PUCT. The next edge stands for all that is untried, and has their prior."""
@@ -116,7 +120,7 @@ def search(
     root=mctx.RootFnOutput(  # type: ignore[call-arg]
       prior_logits=no_logits,
       value=zeros,
-      embedding=node(live, untried(), zeros, live.running),
+      embedding=node(live, _reply(live), untried(), zeros, live.running),
     ),
     recurrent_fn=expand,
     root_action_selection_fn=lambda key, tree, at: select(key, tree, at, 0),
@@ -125,6 +129,19 @@ def search(
     loop_fn=_until_done,
   )
   return jax.vmap(_plan)(tree, blank), tree.embeddings.real[:, 1:].sum(1)
+
+
+def _reply(live: Live) -> jax.Array:
+  """`[N]` uint32, a hash of what each episode has just been told."""
+  ids, length = live.observation
+  return jax.vmap(hashing.of_live)(ids, jnp.arange(ids.shape[1]) < length[:, None])
+
+
+def _heard(parent: _Node, child: Live) -> jax.Array:
+  """A turn that leaves the world as it is may still tell the agent something."""
+  new = _reply(child)
+  repeated = new == _reply(parent.live)
+  return jnp.where(child.state == parent.state, parent.heard + ~repeated * new, new)
 
 
 def _until_done(first: int, most: int, simulate: Callable[..., Any], start: Any) -> Any:
@@ -154,14 +171,16 @@ def _edges(tree: mctx.Tree, at: jax.Array) -> tuple[jax.Array, jax.Array]:
 def _adopted(tree: mctx.Tree, new: jax.Array) -> mctx.Tree:
   """Notes a new node's action at its parent, and closes what is exhausted.
 
-  A world that was reached before, as soon and with as much gained, is not searched
-  again.
+  A world that was reached before, with the same replies, as soon and with as much
+  gained, is not searched again.
   """
   nodes, edge = tree.embeddings, (tree.parents[new], tree.action_from_parent[new])
   tried = jax.tree.map(lambda x, y: x.at[edge].set(y[new]), nodes.tried, nodes.action)
   time, earlier = nodes.live.states.time, jnp.arange(len(nodes.state)) < new
-  known = earlier & (nodes.state == nodes.state[new]) & (time <= time[new])
-  known = jnp.any(known & (nodes.gained >= nodes.gained[new]))
+  known = (
+    earlier & (nodes.state == nodes.state[new]) & (nodes.heard == nodes.heard[new])
+  )
+  known = jnp.any(known & (time <= time[new]) & (nodes.gained >= nodes.gained[new]))
 
   def changed(**fields: jax.Array) -> mctx.Tree:
     return dataclasses.replace(tree, embeddings=nodes._replace(tried=tried, **fields))  # type: ignore[arg-type,type-var]
@@ -179,12 +198,11 @@ def _adopted(tree: mctx.Tree, new: jax.Array) -> mctx.Tree:
 
 
 def _plan(tree: mctx.Tree, plan: Plan) -> Plan:
-  """The way to the win or, in an exhausted tree, to the best end; or the best step."""
+  """The way to the win, or else the best first step."""
   nodes, children = tree.embeddings, tree.children_index[0]
-  ending = nodes.real * nodes.live.states.ending
-  worth = jnp.where(ending == Ending.SUCCESS, jnp.inf, nodes.gained)
-  end = jnp.argmax(jnp.where(ending == Ending.RUNNING, -jnp.inf, worth))
-  step = children[jnp.argmax(jnp.where(children > 0, tree.qvalues(0), -jnp.inf))]
+  won = nodes.real & (nodes.live.states.ending == Ending.SUCCESS)
+  tried = (children > 0) & nodes.real[children]
+  step = children[jnp.argmax(jnp.where(tried, tree.qvalues(0), -jnp.inf))]
 
   def step_up(state: tuple[jax.Array, Plan]) -> tuple[jax.Array, Plan]:
     at, parent = state[0], tree.parents[state[0]]
@@ -194,5 +212,5 @@ def _plan(tree: mctx.Tree, plan: Plan) -> Plan:
     )
     return parent, jax.tree.map(lambda x, y: x.at[turn[parent]].set(y), state[1], entry)
 
-  last = jnp.where(nodes.going[0], step, end)
+  last = jnp.where(won.any(), jnp.argmax(won), step)
   return jax.lax.while_loop(lambda x: x[0] > 0, step_up, (last, plan))[1]

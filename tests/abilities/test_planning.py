@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from arl_jax import envs
 from arl_jax.learn import credit
 from arl_jax.learn.algorithm import Algorithm
 from arl_jax.policy.context import Record, open_context, tokens_of
@@ -45,6 +46,33 @@ def test_search_wins_every_lake_that_sampling_mostly_loses(searched):
   assert (spent[~episodes.searched] == 0).all() and (spent[:, 1:] == 0).all()
   assert (episodes.turns <= spent[:, 0])[episodes.searched].all()
   assert spent.max() < 80  # It stops at the first win.
+
+
+class Riddle(envs.TextEnv):
+  """`ask` changes nothing, and tells the answer. There is no win, only a reward."""
+
+  def __init__(self):
+    commands = {"ask": "ask", "quit": "quit"}
+    replies = {"hint": "A hint.", "end": "End."}
+    super().__init__(
+      instructions="", task="Go.", replies=replies, commands=commands, max_turns=3
+    )
+
+  def start(self, key, params):
+    return 0, {}
+
+  def act(self, key, world, command, params):
+    quits = command.chosen["quit"]
+    reply = jnp.where(quits, self.say("end"), self.say("hint"))
+    return envs.Outcome(world, reply, failure=quits, reward=0.0)
+
+
+def test_a_turn_that_only_informs_is_searched_on_but_not_its_repetition():
+  name = f"{__name__}:Riddle"
+  built = agents.learner(model__layers=1, env__name=name, search__simulations=20)
+  played = agents.played(built, agents.uniform_state(built))
+  # quit; ask; then quit, and ask again.
+  assert (played.turns.costs["simulations"][played.episodes.searched, 0] == 4).all()
 
 
 def test_what_search_chose_is_never_taken_for_a_sample(searched):
@@ -107,6 +135,8 @@ def test_forks_measure_the_exact_values_of_random_guessing():
     playing = trajectory.episodes.turns > turn
     assert values[playing].mean() == pytest.approx(1 - (8 / 9) ** (4 - turn), abs=0.04)
     assert values[playing].std() > 0 and not values[~playing].any()
+  last = trajectory.turns.costs["forked_turns"][:, 3]
+  assert last.tolist() == (64 * (trajectory.episodes.turns == 4)).tolist()
 
 
 def test_a_turns_credit_is_its_reward_and_the_change_in_value():

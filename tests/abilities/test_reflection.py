@@ -37,16 +37,16 @@ class Tips(envs.TextEnv):
 
 def test_later_attempts_pay_less_and_failing_pays_nothing():
   game = agents.told(
-    Attempts(Tips(), THREE), "tip", "anything", "retry", "x", "x", "", "win"
+    Attempts(Tips(), THREE), "tip", "anything", "retry", "x", "", "win"
   )
   failed = "You failed. Reflect, and retry."
   assert game.seen[1:] == (
-    *(f"End.\n{failed}", "Start again.", "Invalid."),
+    *(f"End.\n{failed}", "Start again."),
     *("Invalid.", f"Invalid.\n{failed}", "Start again."),
   )
-  assert game.rewards == pytest.approx([0.3, -0.3, -0.1, -0.1, -0.1, 0, 0.25])
-  assert [x.asks for x in game.scenes] == [0, 1, 0, 0, 0, 1, 0]
-  assert [x.closes for x in game.scenes] == [0, 0, 1, 0, 0, 0, 1]
+  assert game.rewards == pytest.approx([0.3, -0.3, -0.1, -0.1, 0, 0.25])
+  assert [x.asks for x in game.scenes] == [0, 1, 0, 0, 1, 0]
+  assert [x.closes for x in game.scenes] == [0, 0, 1, 0, 0, 1]
   assert game.success
 
 

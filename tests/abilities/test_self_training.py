@@ -90,4 +90,4 @@ def test_equal_commands_are_equal_answers():
     == len({*played.episodes.answer})
     > 3
   )
-  assert set(played.turns.rewards) == {"invalid", "vote"}
+  assert played.episodes.success.any() and not played.turns.rewards["success"].any()
