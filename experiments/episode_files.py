@@ -17,6 +17,7 @@ from arl_jax import envs
 from arl_jax.envs import scripted
 from arl_jax.envs.last_word import LastWord
 from arl_jax.envs.scripted import Played
+from arl_jax.run import episode_export
 
 _EPISODES = 12_000
 _MOST_LINES = 1200
@@ -68,11 +69,7 @@ def _pairs(env: envs.TextEnv, episodes: Iterable[Played]) -> Iterator[Record]:
 
 def _messages(env: envs.TextEnv, played: Played) -> list[Record]:
   asked = [env.script.preface() + played.seen[0], *played.seen[1:]]
-  return [
-    {"role": role, "content": text}
-    for turn in zip(asked, played.said, strict=True)
-    for role, text in zip(("user", "assistant"), turn, strict=True)
-  ]
+  return episode_export.messages(zip(asked, played.said, strict=True))
 
 
 def _fits(played: Played) -> list[bool]:

@@ -25,6 +25,7 @@ class Exchange(NamedTuple):
   Attributes:
     observation: What the agent was told.
     action: All that it said.
+    heard: The tokens since the last action, or in a fresh context all before this one.
     ids: The action's tokens.
     context: The number of the context that holds them.
     start: Their place in its row.
@@ -32,6 +33,7 @@ class Exchange(NamedTuple):
 
   observation: str
   action: str
+  heard: list[int]
   ids: list[int]
   context: int
   start: int
@@ -47,8 +49,9 @@ def exchanges(contexts: Sequence[Mapping[str, Any]], chat: Chat) -> Iterator[Exc
       run = list(grouped)
       if said:
         text = _told(_after(ids, heard) if number else heard, chat, first=not ids)
-        ids, heard = [token for _, token in run], []
-        yield Exchange(text, _spoken(ids, chat), ids, number, start)
+        read, ids = ([token for _, token in x] for x in (heard, run))
+        yield Exchange(text, _spoken(ids, chat), read, ids, number, start)
+        heard = []
       else:
         heard += run
       start += len(run)

@@ -44,6 +44,13 @@ class _Context(_Part):
     return self
 
 
+class _Given(_Part):
+  levels: list[_Count] = []
+  store: list[list[Annotated[int, pydantic.Field(ge=-1, lt=2**31)]]] = []
+  moves: list[list[_Count]] = []
+  proposal: list[_Count] = []
+
+
 class _Episode(_Part):
   format_version: int
   step: _Count
@@ -58,6 +65,7 @@ class _Episode(_Part):
   total: float = pydantic.Field(alias="return")
   turns: list[_Turn]
   contexts: list[_Context]
+  given: _Given = pydantic.Field(default_factory=_Given)
 
 
 def damage(record: Any) -> str:

@@ -52,9 +52,6 @@ def as_records(
     tokens = {x: getattr(rows.tokens, x)[written].tolist() for x in _TOKEN_FIELDS}
     text = chat.vocabulary.decode(prefix + tokens["ids"])
     record = {"prefix": prefix, **tokens, "text": text}
-    if rows.tokens.pixels is not None:
-      shown = rows.tokens.source[written] == Source.IMAGE
-      record["images"] = zlib.crc32(rows.tokens.pixels[written][shown].tobytes())
     if trajectory.trace is not None:
       record["trace"] = {
         name: [y if math.isfinite(y) else None for y in x[written].tolist()]
@@ -71,16 +68,21 @@ def as_records(
     thinks = bool(agent.thought_tokens and free)
     if thinks and agent.thinks == "asked":  # A free command may begin so as well.
       thinks = agent.thought_end in exchange.action
-    return {
+    told = {
       "observation": exchange.observation,
       "action": exchange.action,
       "command": conversation.command(exchange.ids, chat, agent, thinks=thinks),
     }
+    if rows.tokens.pixels is None:
+      return told
+    before = row, slice(exchange.start)
+    shown = rows.tokens.source[before] == Source.IMAGE
+    return told | {"image": zlib.crc32(rows.tokens.pixels[before][shown].tobytes())}
 
   records = []
   for i in range(len(trajectory.episodes.group)):
     facts = {
-      name: x[i].tolist()
+      name: _given(x, i) if isinstance(x, dict) else x[i].tolist()
       for name, x in vars(trajectory.episodes).items()
       if x is not None
     }
@@ -105,10 +107,20 @@ def as_records(
   return records
 
 
-def files(folder: RunFolder) -> list[pathlib.Path]:
+def files(folder: RunFolder, *, required: bool = False) -> list[pathlib.Path]:
   """A run's files of episodes, one for each stored step, in order."""
-  paths = (folder.local / EPISODES).glob("*.jsonl")
-  return sorted((x for x in paths if x.stem.isdecimal()), key=lambda x: int(x.stem))
+  paths = [x for x in (folder.local / EPISODES).glob("*.jsonl") if x.stem.isdecimal()]
+  if required and not any(x.stat().st_size for x in paths if x.is_file()):
+    raise UsageError(
+      f"{folder} has no stored episodes. A run stores some if it plays an environment "
+      "and --train.episodes_every is above 0."
+    )
+  return sorted(paths, key=lambda x: int(x.stem))
+
+
+def name_of(folder: RunFolder, path: pathlib.Path) -> str:
+  """One of `files`, as the user knows it."""
+  return f"{folder}/{EPISODES}/{path.name}"
 
 
 def read(folder: RunFolder) -> Iterator[Record]:
@@ -123,7 +135,7 @@ def read(folder: RunFolder) -> Iterator[Record]:
 
 def read_file(folder: RunFolder, path: pathlib.Path) -> Iterator[Record]:
   """`read`, for one of `files`."""
-  name = f"{folder}/{EPISODES}/{path.name}"
+  name = name_of(folder, path)
   try:
     with path.open("rb") as file:
       lines = iter(functools.partial(file.readline, MAX_LINE_BYTES + 1), b"")
@@ -151,6 +163,16 @@ def speech(speaker: str, text: str) -> str:
   """One side's turn in a transcript."""
   body = textwrap.indent(_printable(text), "        | ", lambda _: True)
   return f"{speaker:>7}{body[7:] or ' |'}"
+
+
+def _given(arrays: dict[str, Any], episode: int) -> Record:
+  """An episode's part of `Episodes.given`, without the padding of actions."""
+  given = {name: x[episode].tolist() for name, x in arrays.items()}
+  if "proposal" in given:
+    given["proposal"] = [x for x in given["proposal"] if x >= 0]
+  if "moves" in given:
+    given["moves"] = [[x for x in move if x >= 0] for move in given["moves"]]
+  return given
 
 
 def _parsed(line: bytes, where: str) -> Record:
