@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
   from arl_jax.run.assembly import build
+  from arl_jax.run.comparison import compare
   from arl_jax.run.config import Config
   from arl_jax.run.evaluation import evaluate
   from arl_jax.run.exporting import export
@@ -21,6 +22,7 @@ __all__ = [
   "Config",
   "UsageError",
   "build",
+  "compare",
   "evaluate",
   "export",
   "load_config",
@@ -30,6 +32,7 @@ __all__ = [
 _HOMES = {
   "Config": "run.config",
   "build": "run.assembly",
+  "compare": "run.comparison",
   "evaluate": "run.evaluation",
   "export": "run.exporting",
   "load_config": "run.sources",

@@ -94,3 +94,13 @@ def constrain(mesh: Mesh, arrays: Any, *axes: str | None) -> Any:
   return jax.tree.map(
     lambda x: jax.lax.with_sharding_constraint(x, named(mesh, x.shape, axes)), arrays
   )
+
+
+def unstacked(tree: Any, like: Any, count: int) -> list[Any]:
+  """The members of a tree that was laid out by `stacked(like, count)`."""
+  member = jax.jit(_member, out_shardings=of_arrays(like))
+  return [member(tree, i) for i in range(count)]
+
+
+def _member(tree: Any, i: jax.Array) -> Any:
+  return jax.tree.map(lambda x: x[i], tree)

@@ -11,7 +11,7 @@ env:
   options:
     max_turns: 2
 demos:
-  steps: 80
+  steps: 60
   episodes: 1000
   batch: 32
   optimizer: muon
@@ -28,7 +28,7 @@ rollout:
 algo:
   name: grpo
   aggregation: token-mean
-  entropy_coef: 0.005
+  entropy_coef: 0.03
 optim:
   name: muon
   learning_rate: 0.002

@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
-import numpy as np
 
 import arl_jax
 from experiments import runs
@@ -27,10 +26,15 @@ class Arm:
     return {"model.name": self.folder / "demos", "demos.steps": 0}
 
   @property
-  def seconds(self) -> str:
-    """A cell: the time in its steps of RL for each seed, without compiling."""
-    each = [x["step_seconds"] for x in runs.log(self.folder)]
-    return f"{sum(each[1:]) / self.config.seeds:.0f}"
+  def cost(self) -> str:
+    """A cell: a seed's turns in RL, with those of copies; and its episodes' tokens."""
+    lines, kinds = (
+      runs.log(self.folder),
+      ("turns", "cost/simulations", "cost/forked_turns"),
+    )
+    turns = sum(x["episodes"] * x.get(kind, 0) for x in lines for kind in kinds)
+    tokens = sum(x["context_tokens"] for x in lines)
+    return f"{turns / 1e3:.0f}k turns, {tokens / 1e6:.1f}M tokens"
 
   def tried(self, **conditions: Any) -> dict[str, Any]:
     """Its evaluation. `search__simulations` stands for `--search.simulations`."""
@@ -54,10 +58,8 @@ def tried(folder: pathlib.Path, **conditions: Any) -> dict[str, Any]:
 
 
 def success(result: Mapping[str, Any]) -> str:
-  """A cell: the interval is over seeds if there are several, and else over episodes."""
-  if "by_seed" in result:
-    return runs.mean(runs.by_seed(result, "success"), 3)
-  return f"{result['success']:.3f} ± {np.ptp(result['success_ci']) / 2:.3f}"
+  """A cell: the mean, and its interval over tasks and seeds."""
+  return "{:.3f} ({:.2f} to {:.2f})".format(result["success"], *result["success_ci"])
 
 
 def gain(result: Mapping[str, Any], other: Mapping[str, Any]) -> str:

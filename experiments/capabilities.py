@@ -11,7 +11,6 @@ import pathlib
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 from absl import app, flags
 
 from experiments import runs
@@ -20,6 +19,8 @@ from experiments.arms import Arm, gain, success
 Table = list[list[str]]
 Train = Callable[..., Arm]
 """`train(name, preset, **overrides)`, where `algo__name` stands for `--algo.name`."""
+
+_BEST = {"eval__choose": "best"}
 
 
 def search(train: Train) -> Table:
@@ -39,16 +40,16 @@ def search(train: Train) -> Table:
   for count in (1, 2, 4, 8):
     found = arm.tried(**few, search__simulations=5 * count - 5)
     samples = few | {"search__simulations": 0, "eval__samples": count}
-    best = arm.tried(**(samples if count > 1 else few | {"search__simulations": 0}))
-    other = success(plain.tried(**samples)) if count in (1, 8) else ""
+    best = arm.tried(**samples, **_BEST) if count > 1 else found
+    other = success(plain.tried(**samples, **_BEST)) if count in (1, 8) else ""
     used = found["turns"] + found.get("cost/simulations", 0)
     cells = success(found), f"{used:.1f}", success(best), gain(found, best)
     table.append([str(5 * count), *cells, other])
-  return [*table, ["Seconds of RL", arm.seconds, "", "", "", plain.seconds]]
+  return [*table, ["Cost of RL", arm.cost, "", "", "", plain.cost]]
 
 
 def forking(train: Train) -> Table:
-  """GRPO spends the forks' time on more episodes."""
+  """GRPO spends the forks' turns on more episodes."""
   arm = train("forks", "forking")
   plain = train(
     "plain",
@@ -56,10 +57,10 @@ def forking(train: Train) -> Table:
     **arm.start,
     algo__name="grpo",
     algo__aggregation="token-mean",
-    rollout__group_size=8,
+    rollout__group_size=20,
   )
   return _compared(
-    arm, {"`vineppo`, 4 forks": arm, "`grpo`, 4 times the episodes": plain}
+    arm, {"`vineppo`, 4 forks": arm, "`grpo`, 10 times the episodes": plain}
   )
 
 
@@ -71,11 +72,11 @@ def token_memory(train: Train) -> Table:
   )
   long = {"env__options": {"difficulty": 30}, "eval__episodes": 300}
   rows = [
-    [name, success(arm.tried()), success(arm.tried(**long)), arm.seconds]
+    [name, success(arm.tried()), success(arm.tried(**long)), arm.cost]
     for name, arm in {"a window of 2 turns": window, "a note": notes}.items()
   ]
   before = ["a note, before RL", success(notes.before_rl()), "", ""]
-  return [["Agent", "8 turns", "32 turns", "Seconds of RL"], rows[0], before, rows[1]]
+  return [["Agent", "8 turns", "32 turns", "Cost of RL"], rows[0], before, rows[1]]
 
 
 def stored_memory(train: Train) -> Table:
@@ -99,15 +100,15 @@ def reflection(train: Train) -> Table:
     agent__thought_tokens=0,
     rollout__groups=32,
   )
-  both = plain.tried(eval__samples=2)
+  both = plain.tried(eval__samples=2, **_BEST)
   rows = {"an independent retry": (plain, runs.by_seed(plain.tried(), "success"), both)}
   for name, arm in arms.items():
     rows[name] = arm, 1 - runs.by_seed(arm.tried(), "cost/retries"), arm.tried()
-  table = [["Second attempt", "First wins", "Second wins", "Either", "Seconds of RL"]]
+  table = [["Second attempt", "First wins", "Second wins", "Either", "Cost of RL"]]
   for name, (arm, first, result) in rows.items():
     second = (runs.by_seed(result, "success") - first) / (1 - first)
     cells = runs.mean(first, 3), runs.mean(second, 3), success(result)
-    table.append([name, *cells, arm.seconds])
+    table.append([name, *cells, arm.cost])
   return table
 
 
@@ -119,12 +120,12 @@ def self_training(train: Train) -> Table:
   )
   untrained = train("untrained", "self_training", train__steps=0)
   rows = {"untrained": untrained, "its own tasks": arm, "given tasks": given}
-  return [["Agent", "Success", "Less untrained", "Seconds of RL"]] + [
+  return [["Agent", "Success", "Less untrained", "Cost of RL"]] + [
     [
       name,
       success(x.tried()),
       gain(x.tried(), untrained.tried()),
-      x.seconds if x is not untrained else "",
+      x.cost if x is not untrained else "",
     ]
     for name, x in rows.items()
   ]
@@ -151,44 +152,50 @@ def thinking(train: Train) -> Table:
     ),
     "a token costs 0.02": arm,
   }
-  digits = 2, 4, 6
+  digits = 2, 6
   table = [["Agent", "Success", "Tokens", *(f"Tokens, {n} digits" for n in digits)]]
+  table[0].append("Cost of RL")
   for name, x in arms.items():
     each = [x.tried(env__options={"fewest": n, "difficulty": n}) for n in digits]
     tokens = [runs.mean(runs.by_seed(y, "sampled_tokens")) for y in (x.tried(), *each)]
-    table.append([name, success(x.tried()), *tokens])
+    table.append([name, success(x.tried()), *tokens, x.cost])
   return table
 
 
 def self_play(train: Train) -> Table:
-  """Games lost against a perfect player."""
-  arms = {
-    "self-play": train("self", "self_play"),
-    "untrained": train("untrained", "self_play", train__steps=0),
-  }
-  table = [["Agent", "Lost, moving first", "Lost, moving second", "Lost in all"]]
-  for name, arm in arms.items():
-    perfect = {"opponent__name": "scripted"}
+  """Games lost to a perfect player. The plain agent moves second, against chance."""
+  untrained = train("untrained", "self_play", train__steps=0)
+  own = train("self", "self_play")
+  other = {"opponent__name": untrained.folder, "opponent__seat": 0}
+  plain = train("plain", "self_play", **other)
+  table = [["Agent", "Temperature", "Lost, moving first", "Lost, moving second"]]
+  table[0].append("Cost of RL")
+  for name, arm, temperature in [
+    ("self-play", own, 0.02),
+    ("self-play", own, 1.0),
+    ("against an untrained model", plain, 0.02),
+  ]:
+    perfect = {"opponent__name": "scripted", "agent__temperature": temperature}
     lost = [
       1 - runs.by_seed(arm.tried(**perfect, opponent__seat=seat), "success")
       for seat in (1, 0)
     ]
-    table.append([name, *(runs.mean(x, 3) for x in (*lost, np.mean(lost, 0)))])
+    table.append([name, str(temperature), *(runs.mean(x, 3) for x in lost), arm.cost])
   return table
 
 
 def relay(train: Train) -> Table:
   """Without messages no pair can win more than 1 in 6."""
-  arm = train("messages", "relay")
-  return [
-    ["Pair", "Success"],
-    ["with messages", success(arm.tried())],
-    ["the same pair, muted", success(arm.tried(env__options={"mute": True}))],
-  ]
+  arms = {
+    "with messages": train("messages", "relay"),
+    "muted": train("muted", "relay", env__options={"mute": True}),
+  }
+  rows = [[name, success(arm.tried()), arm.cost] for name, arm in arms.items()]
+  return [["Pair", "Success", "Cost of RL"], *rows]
 
 
 def pixels(train: Train) -> Table:
-  """The plain agent reads the map as text, for as many steps as take that time."""
+  """The plain agent reads the map as text, which is longer, so it gets fewer steps."""
   arm = train("pixels", "pixels")
   steps = arm.config.train.steps // 3
   text = train(
@@ -200,10 +207,10 @@ def pixels(train: Train) -> Table:
     optim__decay_steps=steps,
   )
   return [
-    ["Agent", "Success", "Seconds of RL"],
-    ["from pixels", success(arm.tried()), arm.seconds],
+    ["Agent", "Success", "Cost of RL"],
+    ["from pixels", success(arm.tried()), arm.cost],
     ["the same, with black images", success(arm.tried(vision__blank=True)), ""],
-    ["from text", success(text.tried()), text.seconds],
+    ["from text", success(text.tried()), text.cost],
   ]
 
 
@@ -211,10 +218,10 @@ def _compared(first: Arm, arms: dict[str, Arm]) -> Table:
   """Each arm against the model that the first began RL with."""
   before = first.before_rl()
   rows = [
-    [name, success(arm.tried()), gain(arm.tried(), before), arm.seconds]
+    [name, success(arm.tried()), gain(arm.tried(), before), arm.cost]
     for name, arm in arms.items()
   ]
-  header = ["Agent", "Success", "Less before RL", "Seconds of RL"]
+  header = ["Agent", "Success", "Less before RL", "Cost of RL"]
   return [header, ["before RL", success(before), "", ""], *rows]
 
 

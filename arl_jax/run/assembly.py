@@ -132,10 +132,13 @@ def assemble(
   return Fitter(dataset, made.origin, algo, config.optim, tokens, many), made
 
 
-def environment(config: Config) -> Any:
+def environment(config: Config, *, training: bool = True) -> Any:
   """A `TextEnv` in all its wrappers, or a hosted `Setting`."""
 
   def wrapped(env: envs.TextEnv) -> envs.TextEnv:
+    proposes = config.self_training.propose
+    if proposes and not training:  # Only its text is needed, and others can wrap that.
+      env = Proposing(env)
     if config.perturb != PerturbConfig():
       env = Perturbed(env, config.perturb)
     if config.vision.size:
@@ -146,11 +149,11 @@ def environment(config: Config) -> Any:
       env = Attempts(env, config.reflection)
     if config.reward != RewardConfig():
       env = Shaped(env, config.reward)
-    return Proposing(env) if config.self_training.propose else env
+    return Proposing(env) if proposes and training else env
 
   hosting.choose_sandbox(config)
   env = envs.make(config.env.name, **config.env.options)
-  combinations.check(config, env)
+  combinations.check(config, env, training)
   if isinstance(env, HostedEnv):
     return hosting.setting(config, env)
   if config.tasks != TasksConfig() or config.rollout.ahead:
@@ -171,7 +174,9 @@ def parts(
   config: Config,
   saved: pathlib.Path | None,
   known: Iterable[str] = (),
+  *,
   anew: Iterable[str] = (),
+  training: bool = True,
 ) -> Parts:
   """The models and the environment.
 
@@ -180,9 +185,10 @@ def parts(
     saved: A folder that `Parts.save` wrote, if the run has begun.
     known: More text with words for a built-in tokenizer.
     anew: The roles of aides that are not the saved ones.
+    training: Otherwise they are only to play test episodes.
   """
   mesh = sharding.make_mesh(**dataclasses.asdict(config.mesh))
-  env, agent = environment(config), config.agent
+  env, agent = environment(config, training=training), config.agent
 
   def texts() -> Iterator[str]:
     yield from hosting.texts(env) if isinstance(env, Setting) else env.script.texts()
@@ -213,7 +219,7 @@ def parts(
     )
   policy = Policy(model, actions, mesh, dtype, _kernel(config, mesh), picture, latents)
   aides = {}
-  for role, name in config.aides.items():
+  for role, name in (config.aides if training else config.test_aides).items():
     other = opening.aide(role, name, None if role in anew else saved, words, mesh)
     reader = dataclasses.replace(policy, model=other.model)
     aides[role] = Origin(reader, other.loader, critic=role in judging.ROLES)

@@ -5,7 +5,9 @@ anything starts the JAX backend, and importing the environments does.
 """
 
 import inspect
+import json
 import os
+import pathlib
 import signal
 import sys
 from collections.abc import Callable, Sequence
@@ -45,19 +47,67 @@ def _train(given: Given) -> None:
 
 
 def _eval(given: Given) -> None:
-  """Measures a run on held-out tasks or examples, and writes eval.json."""
-  workdir = _join_run(given)
+  """Tests the run in --workdir, or an untrained --model.name; writes eval.json."""
+  source, workdir = given.pop("config", None), given.get("workdir", "")
+  is_run = workdir and RunFolder(workdir).stored()
+  if source or (not is_run and {"model.name", "env.name"} & given.keys()):
+    config = sources.load_config(source, given)
+    machine.prepare(config)
+    result = arl_jax.evaluate(config)
+  else:
+    _join_run(given)
+    result = arl_jax.evaluate(workdir, given)
   from arl_jax.run import evaluation
 
-  result = evaluation.evaluate(workdir, given)
   if machine.is_leader():
-    path = os.path.join(workdir, evaluation.RESULT)
-    print(f"{evaluation.describe(result)} Written to {path}.")
+    print(evaluation.describe(result))
+    if workdir:
+      print(f"Written to {os.path.join(workdir, evaluation.RESULT)}.")
+
+
+def _compare(given: Given, *runs: str) -> None:
+  """Tests the runs RUN RUN... on the same tasks, and compares each with the first."""
+  out, workdirs = given.pop("out", ""), _named(given, runs)
+  _join_run(given | {"workdir": workdirs[0]})
+  from arl_jax.run import comparison
+
+  rows = comparison.compare(workdirs, given)
+  if machine.is_leader():
+    print(comparison.describe(rows))
+    if out:
+      path = pathlib.Path(out).expanduser()
+      RunFolder(path.parent).write(path.name, json.dumps(rows, indent=2).encode())
+
+
+def _report(given: Given, *runs: str) -> None:
+  """Writes report.html for the run in --workdir, with any more RUN... overlaid."""
+  out, workdirs = given.pop("out", ""), _named(given, runs)
+  if given:
+    raise UsageError(f"report shows runs as they are. Leave --{min(given)} out.")
+  from arl_jax.run import report
+
+  print(f"Written to {report.write(workdirs, out)}.")
+
+
+def _replay(given: Given) -> int:
+  """Plays a run's stored episodes again, and fails if anything differs."""
+  workdir = _join_run(given)
+  from arl_jax.run import replaying
+
+  replayed = replaying.replay(workdir, given)
+  print(replayed.describe())
+  return int(bool(replayed.difference))
 
 
 def _export(given: Given) -> None:
-  """Writes a run's model to --out, as a folder that transformers loads."""
+  """Writes a run's model to --out, for transformers; or else its --episodes."""
   out, adapter_only = given.pop("out", ""), given.pop("adapter_only", "") == "True"
+  if "episodes" in given:
+    from arl_jax.run import episode_export
+
+    count = episode_export.export(given.get("workdir", ""), out, given["episodes"])
+    print(f"Exported {count} episodes to {out}.")
+    return
   step = arl_jax.export(_join_run(given), out, given, adapter_only=adapter_only)
   if machine.is_leader():
     print(f"Exported step {step} to {out}.")
@@ -104,9 +154,17 @@ def _join_run(given: Given) -> str:
   return workdir
 
 
-_COMMANDS: dict[str, Callable[[Given], None]] = {
+def _named(given: Given, runs: Sequence[str]) -> list[str]:
+  """The run in --workdir, and those given as words."""
+  return [given.pop("workdir"), *runs] if "workdir" in given else [*runs] or [""]
+
+
+_COMMANDS: dict[str, Callable[..., int | None]] = {
   "train": _train,
   "eval": _eval,
+  "compare": _compare,
+  "report": _report,
+  "replay": _replay,
   "export": _export,
   "play": _play,
   "envs": _envs,
@@ -114,7 +172,7 @@ _COMMANDS: dict[str, Callable[[Given], None]] = {
 
 
 def _usage() -> str:
-  commands = [f"  {name:<8}{command.__doc__}" for name, command in _COMMANDS.items()]
+  commands = [f"  {name:<9}{command.__doc__}" for name, command in _COMMANDS.items()]
   return "\n".join(
     [
       "Usage: arl-jax COMMAND [--flag=value ...]\n",
@@ -135,19 +193,18 @@ def run(argv: Sequence[str]) -> int:
       raise UsageError(f"No command was given. --help lists the flags.\n\n{_usage()}")
     if words[0] not in _COMMANDS:
       raise unknown("command", words[0], _COMMANDS)
-    if len(words) > 1:
+    if len(words) > 1 and _COMMANDS[words[0]] not in (_compare, _report):
       raise UsageError(f"Unexpected word {words[1]!r}. Write flags as --name=value.")
     for name, text in (flags.TEXTS | flags.SWITCHES).items():
       owner = text.partition(":")[0]
-      if name in given and words[0] not in owner.split():
+      if name in given and words[0] not in owner.split(", "):
         raise UsageError(f"--{name} is a flag of {owner}. Leave it out of {words[0]}.")
-    _COMMANDS[words[0]](given)
+    return _COMMANDS[words[0]](given, *words[1:]) or 0
   except UsageError as error:
     print(f"Error: {error}", file=sys.stderr)
     return 2
   except KeyboardInterrupt:
     return 128 + signal.SIGINT
-  return 0
 
 
 def main() -> None:

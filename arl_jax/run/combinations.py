@@ -61,7 +61,7 @@ _CONFLICTS = [
 ]
 
 
-def check(config: Config, env: Any) -> None:
+def check(config: Config, env: Any, training: bool) -> None:
   """Refuses a config that cannot work in this environment, which is still unwrapped."""
   hosted, algo, memory = isinstance(env, HostedEnv), config.algo, config.memory
   seats = () if hosted else env.seats
@@ -70,24 +70,27 @@ def check(config: Config, env: Any) -> None:
     MIXTURE: not hosted and env.members,
     SEATS: seats,
     _REWARD_MODEL: algo.reward_model or algo.process_reward_model,
-    _TEACHER: algo.teacher,
     _PERTURB: config.perturb != PerturbConfig(),
-    _CURRICULUM: config.curriculum != Curriculum(),
     _SEARCH: config.search.simulations,
-    _FORKS: algo.forks,
     _STORE: memory.slots,
     _LATENTS: memory.latents,
     _ATTEMPTS: config.reflection.attempts > 1,
-    _PROPOSE: config.self_training.propose,
-    _VOTE: config.self_training.vote,
     _PIXELS: config.vision.size,
     "memory.lasting": memory.lasting,
     "vision.look": config.vision.look,
     "opponent.name": config.opponent.model,
-    "algo.rounds": algo.rounds > 1,
-    "algo.keep=won": algo.keep == "won",
-    "demos.steps": config.demos.steps,
   }
+  if training:
+    used |= {
+      _TEACHER: algo.teacher,
+      _CURRICULUM: config.curriculum != Curriculum(),
+      _FORKS: algo.forks,
+      _PROPOSE: config.self_training.propose,
+      _VOTE: config.self_training.vote,
+      "algo.rounds": algo.rounds > 1,
+      "algo.keep=won": algo.keep == "won",
+      "demos.steps": config.demos.steps,
+    }
   conflicts = [*_CONFLICTS]
   if not hosted:
     reason = "that acts on text, which the image replaces"

@@ -182,17 +182,16 @@ class EvalConfig(Settings):
   prefix = "eval."
 
   episodes: int = setting(
-    512, "Each plays its own task, so a hosted one may have fewer.", least=1
+    512, "The tasks that are played; a hosted environment may have fewer.", least=1
   )
   every: int = setting(0, "Steps between evaluations in training; 0 for none.", least=0)
   seed: int = setting(0, "Of the tasks and the sampling.", least=0, most=_MAX_SEED)
-  samples: int = setting(
-    1, "Episodes of each task, of which one counts.", least=1, most=4096
-  )
+  samples: int = setting(1, "The times that each task is played.", least=1, most=4096)
   choose: str = setting(
-    "best",
-    "Which: the one with the highest return, or one with the commonest answer.",
-    choices=("best", "vote"),
+    "all",
+    "Which of those count: all, the one with the highest return, or one with the "
+    "commonest answer.",
+    choices=("all", "best", "vote"),
   )
   checkpoint: str = setting("latest", "'latest', 'best' or a step; for export too.")
   member: int = setting(0, "Which of many seeds `export` takes, from 0.", least=0)
@@ -280,8 +279,13 @@ class Config(Settings):
   @property
   def aides(self) -> dict[str, str]:
     """The other models that a step consults, by role."""
-    plays = self.opponent.model and not self.algo.is_offline
-    return self.algo.aides | ({"opponent": self.opponent.model} if plays else {})
+    return self.algo.aides | ({} if self.algo.is_offline else self.test_aides)
+
+  @property
+  def test_aides(self) -> dict[str, str]:
+    """Those that a test episode needs."""
+    named = self.algo.aides | {"teacher": "", "opponent": self.opponent.model}
+    return {role: name for role, name in named.items() if name}
 
 
 def _leaves(section: Any) -> Iterator[tuple[str, dataclasses.Field[Any]]]:

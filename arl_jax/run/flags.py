@@ -16,9 +16,10 @@ SWITCHES = {
   "adapter_only": "export: write only the LoRA adapters, in PEFT's format.",
 }
 TEXTS = {
-  "config": "train and play: a preset's name or a YAML file. A run needs none.",
+  "config": "train, eval, play: a preset's name or a YAML file. A run needs none.",
   "player": "play: 'person', which is the default, 'expert' or 'random'.",
-  "out": "export: the folder to write.",
+  "out": "export, report, compare: the folder or the file to write.",
+  "episodes": "export: write the stored episodes, not the model; 'chat' or 'tfds'.",
 }
 
 

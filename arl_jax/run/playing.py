@@ -1,7 +1,6 @@
 """Episodes in the terminal: played by a person, the expert, chance or a trained run."""
 
 import contextlib
-import itertools
 import json
 import random
 from collections.abc import Mapping, Sequence
@@ -15,9 +14,8 @@ from arl_jax.envs import scripted
 from arl_jax.errors import UsageError, unknown
 from arl_jax.hosted import scripted as hosted_scripted
 from arl_jax.rollout.hosted import Setting
-from arl_jax.run import assembly, episodes, machine, trained
+from arl_jax.run import assembly, episodes, machine, outcomes, subjects
 from arl_jax.run.config import Config
-from arl_jax.run.trials import Trials
 
 _PLAYERS = ("person", "expert", "random")
 
@@ -38,14 +36,15 @@ def play(config: Config, who: str) -> None:
 
 def watch(workdir: str, overrides: Mapping[str, Any]) -> None:
   """Shows what a run's model does on `eval.episodes` held-out tasks."""
-  run = trained.open_run(workdir, overrides)
-  trials = Trials(run._replace(config=assembly.resolve(run.config)))
+  run = subjects.open_run(workdir, overrides)
+  trials, contestants, _ = subjects.of_run(run)
   chat = trials.parts.origin.policy.actions.chat
-  batches = trials.batches(trials.weights[run.config.eval.member])
-  records = (x for batch in batches for x in episodes.as_records(batch, run.step, chat))
-  for record in itertools.islice(records, trials.count):
-    if machine.is_leader():
-      print(episodes.transcript(record, chat), end="\n\n")
+  for played, tasks in trials.batches(contestants[run.config.eval.member]):
+    records = episodes.as_records(played, run.step, chat)
+    counted = outcomes.counted(played, tasks, run.config.eval.choose)
+    for i in counted[: trials.count - tasks.start].flat:
+      if machine.is_leader():
+        print(episodes.transcript(records[i], chat), end="\n\n")
 
 
 def _play_compiled(config: Config, env: envs.TextEnv, who: str) -> None:

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from arl_jax.learn import voting
-from arl_jax.run import evaluation
+from arl_jax.run import outcomes
 from arl_jax.trajectory import Ending
 
 SIGNS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
@@ -75,9 +75,9 @@ def test_the_vote_pays_the_commonest_answer_and_knows_nothing_of_the_true_one():
 )
 def test_evaluation_counts_one_episode_of_a_task_and_the_cost_of_all(choose, won):
   played = jax.device_get(answered(ANSWERS, [x == 7 for x in ANSWERS]))
-  got = evaluation._by_task(played, 4, choose)
-  assert (got["ending"] == Ending.SUCCESS).tolist() == won
-  assert got["sampled_tokens"].tolist() == [4] * 4
+  got = outcomes.of_batch(played, range(4), choose)
+  assert got.won.ravel().tolist() == won
+  assert got.amounts["sampled_tokens"].ravel().tolist() == [4] * 4
 
 
 def test_equal_commands_are_equal_answers():
