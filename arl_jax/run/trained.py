@@ -67,12 +67,7 @@ class Trained(NamedTuple):
   def _members(self, restore: Any, like: Any) -> list[Any]:
     if (seeds := self.config.seeds) == 1:
       return [restore(like)]
-    every = restore(sharding.stacked(like, seeds))
-    member = jax.jit(
-      lambda tree, i: jax.tree.map(lambda x: x[i], tree),
-      out_shardings=sharding.of_arrays(like),
-    )
-    return [member(every, i) for i in range(seeds)]
+    return sharding.unstacked(restore(sharding.stacked(like, seeds)), like, seeds)
 
 
 def find(workdir: str | os.PathLike[str]) -> Trained:
