@@ -40,6 +40,7 @@ _HOMES = {
 }
 _MODULES = (
   "advantages",
+  "consult",
   "data",
   "envs",
   "graders",

@@ -15,6 +15,8 @@ from typing import Any, NamedTuple
 from arl_jax import endpoint
 from arl_jax.errors import UsageError
 
+__all__ = ["complete", "score", "weigh"]
+
 Messages = Sequence[Mapping[str, str]]
 """Each with `role` and `content`: perhaps a system prompt, then user and assistant."""
 

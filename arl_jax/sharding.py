@@ -9,6 +9,8 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from arl_jax.errors import UsageError
 
+__all__ = ["RULES", "make_mesh", "of_tree"]
+
 AXES = ("data", "fsdp", "tensor")
 
 RULES: dict[str, tuple[str, ...]] = {

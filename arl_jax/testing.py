@@ -13,7 +13,7 @@ import numpy as np
 from arl_jax import envs
 from arl_jax.envs.base import TextEnv
 from arl_jax.envs.scripted import QUICK
-from arl_jax.errors import ContractError as ContractError
+from arl_jax.errors import ContractError
 from arl_jax.hosted import checks
 from arl_jax.hosted.base import HostedEnv
 from arl_jax.text import tokenizers as tokenizer_sources
@@ -24,6 +24,8 @@ from arl_jax.text.phrasebook import OUT_OF_RANGE
 from arl_jax.text.templates import Choice, Repeat, Slot
 from arl_jax.text.vocabulary import Vocabulary
 from arl_jax.trajectory import Ending
+
+__all__ = ["ContractError", "check_env"]
 
 _EPISODES = 64
 _MAX_TURNS = 100
