@@ -24,7 +24,7 @@ class CompiledLearner(Learner):
   def advance(self, state: State, *_: Any) -> tuple[State, Metrics, Trajectory]:
     """Plays a batch of episodes, and learns from them."""
     trajectory, played, course = self._collect(state)
-    state, metrics = self.update(state, trajectory)
+    state, metrics, trajectory = self._traced_update(state, trajectory)
     state = state.replace(carried=state.carried | course)
     return state, metrics | played, trajectory
 

@@ -72,7 +72,7 @@ class Descent(abc.ABC):
   def advance(
     self, state: State, *inputs: Any
   ) -> tuple[State, Metrics, Trajectory | None]:
-    """`step`, which also gives the episodes that it learned from."""
+    """`step`, which also gives the episodes that it learned from, with their trace."""
 
   @abc.abstractmethod
   def describe(self) -> str:
@@ -91,7 +91,7 @@ class Descent(abc.ABC):
 
   def _descend(
     self, state: State, loss: Loss, batch: tuple[Prefixes, Tokens, Any]
-  ) -> tuple[State, Metrics, Metrics]:
+  ) -> tuple[State, Metrics, dict[str, Any]]:
     """One optimizer update, unless no token is trained on.
 
     Returns:

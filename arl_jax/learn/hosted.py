@@ -60,7 +60,7 @@ class HostedLearner(Learner):
   def advance(self, state: State, *inputs: Any) -> tuple[State, Metrics, Trajectory]:
     """Learns from the batch that `feed` gave."""
     trajectory = sharding.constrain(self.policy.mesh, inputs[0], "batch")
-    return *self.update(state, trajectory), trajectory
+    return self._traced_update(state, trajectory)
 
   def rollout(self, state: State) -> Trajectory:
     """The episodes that the next step learns from."""

@@ -11,7 +11,16 @@ import jax.numpy as jnp
 from arl_jax import sharding
 from arl_jax.abilities import Abilities
 from arl_jax.errors import UsageError
-from arl_jax.learn import credit, groups, judging, penalties, replay, summary, voting
+from arl_jax.learn import (
+  credit,
+  groups,
+  judging,
+  penalties,
+  replay,
+  summary,
+  tracing,
+  voting,
+)
 from arl_jax.learn.algorithm import Algorithm
 from arl_jax.learn.course import Course
 from arl_jax.learn.curriculum import Curriculum
@@ -21,6 +30,7 @@ from arl_jax.learn.optimizer import Optimizer
 from arl_jax.learn.origin import Origin
 from arl_jax.learn.scoring import Scorer, Scores
 from arl_jax.learn.state import State
+from arl_jax.learn.tracing import Trace
 from arl_jax.policy.policy import Policy
 from arl_jax.rollout.config import RolloutConfig
 from arl_jax.trajectory import Prefixes, Source, Trajectory
@@ -84,16 +94,28 @@ class Learner(Descent):
 
   def update(self, state: State, trajectory: Trajectory) -> tuple[State, Metrics]:
     """Learns from a batch, in `epochs * minibatches` optimizer updates."""
+    return self._traced_update(state, trajectory)[:2]
+
+  def describe(self) -> str:
+    batch, tokens = self.play.config, self.play.longest
+    return (
+      f"plays {self.play.groups} x {batch.group_size} episodes of up to {tokens} tokens"
+    )
+
+  def _traced_update(
+    self, state: State, trajectory: Trajectory
+  ) -> tuple[State, Metrics, Trajectory]:
+    """`update`, which also gives the batch with its `trace` filled in."""
     algorithm, carried = self._algorithm, dict(state.carried)
     metrics = summary.means(summary.sums(trajectory, self.play.members))
     carried["curriculum"] = self._course.after(carried["curriculum"], trajectory)
     if trajectory.episodes.store is not None:
       carried["store"] = groups.best_store(trajectory)
     with self.policy.precision():
-      batch, measured = self._prepare(state, trajectory)
+      batch, measured, charged = self._prepare(state, trajectory)
       if algorithm.replay_groups:
         batch, carried["replay"] = self._with_replay(state, batch)
-      state, learned = self._learn(state, batch)
+      state, learned, trace = self._learn(state, batch)
     metrics |= measured | learned
     if algorithm.kl_target:
       metrics["kl_coef"] = coef = carried["kl_coef"]
@@ -102,13 +124,10 @@ class Learner(Descent):
       metrics["multiplier"] = price = carried["multiplier"]
       cost = metrics["cost"]
       carried["multiplier"] = penalties.next_multiplier(algorithm, price, cost)
-    return self._finish(state.replace(carried=carried), metrics)
-
-  def describe(self) -> str:
-    batch, tokens = self.play.config, self.play.longest
-    return (
-      f"plays {self.play.groups} x {batch.group_size} episodes of up to {tokens} tokens"
-    )
+    rows = len(trajectory.rows.length)  # Replayed ones come after them.
+    trace = {name: x[:rows] for name, x in trace.items()} | charged
+    state, metrics = self._finish(state.replace(carried=carried), metrics)
+    return state, metrics, dataclasses.replace(trajectory, trace=trace)
 
   def _judged(self, aides: Any, trajectory: Trajectory) -> Trajectory:
     """The batch with the rewards that do not come from the environment."""
@@ -150,7 +169,9 @@ class Learner(Descent):
       targets = Targets(tokens, given, zeros, weight=zeros)
       Objective(algorithm, 0.0, 0)(Scores(*[zeros] * 3), targets, tokens.sampled)
 
-  def _prepare(self, state: State, trajectory: Trajectory) -> tuple[Batch, Metrics]:
+  def _prepare(
+    self, state: State, trajectory: Trajectory
+  ) -> tuple[Batch, Metrics, Trace]:
     """Takes the penalties, leaves out what is not kept, and gives credit."""
     algorithm, prefixes = self._algorithm, trajectory.prefixes
     metrics, extra = {}, {}
@@ -161,7 +182,7 @@ class Learner(Descent):
     if algorithm.cost:
       cost = penalties.cost(algorithm.cost, trajectory)
       extra["cost"] = -state.carried["multiplier"] * cost
-      metrics["cost"] = cost.sum(-1).mean()
+      metrics["cost"] = cost.sum(-1).mean(where=trajectory.episodes.counted)
     if algorithm.keep != "all":
       kept = groups.kept(algorithm, trajectory)
       trajectory, metrics["kept"] = groups.only(trajectory, kept), kept.mean()
@@ -180,7 +201,13 @@ class Learner(Descent):
     given = credit.estimate(
       algorithm, trajectory.with_rewards(**extra), kl_reward=kl_reward, teacher=teacher
     )
-    return (prefixes, Targets(tokens, given, reference)), metrics
+    charged = {name: trajectory.on_tokens(x) for name, x in extra.items()}
+    if kl_reward is not None:
+      charged["kl"] = kl_reward
+    trace = {
+      f"penalty/{x}": jnp.where(tokens.sampled, charged[x], 0.0) for x in charged
+    }
+    return (prefixes, Targets(tokens, given, reference)), metrics, trace
 
   def _with_replay(self, state: State, batch: Batch) -> tuple[Batch, Any]:
     """The batch with some earlier groups added, and the ring with the batch added."""
@@ -195,7 +222,7 @@ class Learner(Descent):
     both = sharding.constrain(self.policy.mesh, groups.join(batch, earlier), "batch")
     return both, replay.store(ring, batch, state.step)
 
-  def _learn(self, state: State, batch: Batch) -> tuple[State, Metrics]:
+  def _learn(self, state: State, batch: Batch) -> tuple[State, Metrics, Trace]:
     """All of a step's optimizer updates."""
     algorithm, count = self._algorithm, _groups(batch)
     search = self.play.abilities.search
@@ -234,10 +261,14 @@ class Learner(Descent):
       return state, (metrics, sums, mask.sum())
 
     state, (each, sums, tokens) = jax.lax.scan(learn, state, order.reshape(updates, -1))
-    metrics = {name: x.sum() / (tokens > 0).sum().clip(1) for name, x in each.items()}
+    busy = (tokens > 0).sum().clip(1)
+    metrics = {name: x.sum() / busy for name, x in each.items()}
+    shuffled = order.reshape(-1, count) if algorithm.minibatches > 1 else None
+    trace = tracing.of_step(sums.pop("trace"), shuffled, algorithm.epochs, busy)
     # Only the first minibatch meets the weights that did the sampling.
     metrics["logprob_gap"] = sums.pop("logprob_gap")[0] / sums.pop("fresh")[0].clip(1)
-    return state, metrics | {x: sums[x].sum() / tokens.sum().clip(1) for x in sums}
+    metrics |= {x: sums[x].sum() / tokens.sum().clip(1) for x in sums}
+    return state, metrics, trace
 
   def _kl_coef(self, state: State) -> jax.Array | float:
     return state.carried.get("kl_coef", self._algorithm.kl_coef)

@@ -1,7 +1,7 @@
 """The online loss, written so that parts of a batch add up to the whole."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -63,8 +63,11 @@ class Objective:
 
   def __call__(
     self, scores: Scores, targets: Targets, mask: jax.Array
-  ) -> tuple[jax.Array, dict[str, jax.Array]]:
-    """The masked tokens' part of the loss, and statistics summed over those tokens."""
+  ) -> tuple[jax.Array, dict[str, Any]]:
+    """The masked tokens' part of the loss, and statistics summed over those tokens.
+
+    Among the statistics, `trace` holds each token's own; see `tracing`.
+    """
     assert targets.weight is not None
     algorithm, tokens, credit = self.algorithm, targets.tokens, targets.credit
     imitated, mask = mask & ~tokens.sampled, mask & tokens.sampled
@@ -82,7 +85,7 @@ class Objective:
       stats["importance_weight"] = weights = losses.importance_weights(
         old, tokens.log_prob, mask, level=level, max_weight=algorithm.max_weight
       )
-    per_token, stats["clip_fraction"] = self._policy_loss(
+    per_token, stats["clip_fraction"], ratio = self._policy_loss(
       scores.log_prob, old, credit.advantage, mask, tokens.turn
     )
     per_token = weights * per_token - algorithm.entropy_coef * scores.entropy
@@ -105,9 +108,26 @@ class Objective:
       name: jnp.sum(x, where=mask, dtype=jnp.float32) for name, x in stats.items()
     }
     loss = jnp.sum(per_token * targets.weight, where=mask)
+    trained = mask
     if self.imitation:
       loss -= self.imitation * jnp.sum(scores.log_prob * targets.weight, where=imitated)
-    return loss, sums
+      per_token = jnp.where(imitated, -self.imitation * scores.log_prob, per_token)
+      trained |= imitated
+
+    clipped = stats["clip_fraction"]
+    if algorithm.loss == "ppo" and algorithm.dual_clip:
+      clipped |= (credit.advantage < 0) & (ratio > algorithm.dual_clip)
+    trace = {
+      "trained": trained.astype(jnp.float32),
+      "advantage": jnp.where(mask, credit.advantage, 0.0),
+      "ratio": jnp.where(mask, ratio, 0.0),
+      "clipped": (mask & clipped).astype(jnp.float32),
+      "weight": jnp.where(trained, targets.weight, 0.0),
+      "loss": jnp.where(trained, per_token * targets.weight, 0.0),
+    }
+    if level:
+      trace["importance_weight"] = weights
+    return loss, sums | {"trace": _constant(trace)}
 
   def _policy_loss(
     self,
@@ -116,8 +136,8 @@ class Objective:
     advantage: jax.Array,
     mask: jax.Array,
     turn: jax.Array,
-  ) -> tuple[jax.Array, jax.Array]:
-    """Each token's loss, and whether its ratio is clipped."""
+  ) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Each token's loss, whether its ratio is clipped, and that ratio."""
     algorithm = self.algorithm
     low, high = algorithm.clip_low, algorithm.clip_high
     clipped = jnp.zeros_like(mask)
@@ -157,7 +177,7 @@ class Objective:
           f"{algorithm.loss} returned the shape {jnp.shape(loss)}. Return one loss for "
           f"each token, {mask.shape}, as arl_jax.losses.ppo does."
         )
-    return loss, clipped
+    return loss, clipped, jnp.exp(shift)
 
 
 def _pooled(x: jax.Array, mask: jax.Array, segment: jax.Array) -> jax.Array:

@@ -41,7 +41,8 @@ class Scores(NamedTuple):
 Loss = Callable[[Scores, Any, jax.Array], tuple[jax.Array, Any]]
 """`loss(scores, targets, mask)`: the masked tokens' part of a loss, and sums to report.
 
-The mask selects whole rows' chosen tokens.
+The mask selects whole rows' chosen tokens. A sum is a scalar, or else a `[rows, T]`
+array that is 0 off the mask.
 """
 
 
@@ -87,12 +88,8 @@ class Scorer:
       zeros = Scores(*[jnp.zeros(chunk.tokens.ids.shape)] * 3)
       return jax.lax.fori_loop(0, schedule.passes, add_pass, zeros)
 
-    def join(x: jax.Array) -> jax.Array:
-      x = x.reshape(len(x), self._shards, -1, x.shape[-1])
-      return x.swapaxes(0, 1).reshape(tokens.ids.shape)
-
     chunks = self._chunks(_Chunk(prefixes, tokens, None))
-    return jax.tree.map(join, jax.lax.map(score_chunk, chunks))
+    return jax.tree.map(self._joined, jax.lax.map(score_chunk, chunks))
 
   def gradient(
     self,
@@ -153,15 +150,20 @@ class Scorer:
       add(pull_prefixes, optax.tree.cast_like(owed, cache))
       return total
 
-    def add_chunk(total: Any, chunk: _Chunk) -> tuple[Any, None]:
+    def add_chunk(total: Any, chunk: _Chunk) -> tuple[Any, Any]:
       schedule = self._schedule(chunk)
       body = functools.partial(add_pass, chunk, schedule)
-      return jax.lax.fori_loop(0, schedule.passes, body, total), None
+      # Scalars run on through the chunks, and each chunk has its own rows.
+      total = jax.tree.map(lambda x: jnp.zeros_like(x) if x.ndim else x, total)
+      total = jax.lax.fori_loop(0, schedule.passes, body, total)
+      return total, jax.tree.map(lambda x: x if x.ndim else None, total)
 
-    _, tokens, targets = batch
+    chunks = self._chunks(_Chunk(*batch))
+    _, tokens, targets = jax.tree.map(lambda x: x[0], chunks)
     blank = Scores(*[tokens.log_prob] * 3)
     total = optax.tree.zeros_like(jax.eval_shape(loss, blank, targets, tokens.sampled))
-    total, _ = jax.lax.scan(add_chunk, total, self._chunks(_Chunk(*batch)))
+    total, rows = jax.lax.scan(add_chunk, total, chunks)
+    total = jax.tree.map(lambda x, y: self._joined(y) if x.ndim else x, total, rows)
     return total, jax.tree.map(jax.freeze, sums)
 
   @property
@@ -184,6 +186,11 @@ class Scorer:
       return parts.reshape(count, -1, *x.shape[1:])
 
     return sharding.constrain(self.policy.mesh, jax.tree.map(cut, batch), None, "batch")
+
+  def _joined(self, x: jax.Array) -> jax.Array:
+    """`[rows, T]` from `[chunks, rows of a chunk, T]`, undoing `_chunks`."""
+    x = x.reshape(len(x), self._shards, -1, x.shape[-1])
+    return x.swapaxes(0, 1).reshape(-1, x.shape[-1])
 
   def _schedule(self, chunk: _Chunk) -> Schedule:
     prefixes, tokens = self._by_shard((chunk.prefixes, chunk.tokens))

@@ -1,0 +1,43 @@
+"""What a step's update did with each token, for people to read.
+
+A trace is a dict of `[R, T]` arrays, each 0 at a token that was not trained on:
+
+- `trained`: bool, whether the token was in the loss. A sampled one is not if
+  `algo.keep` dropped its episode, or if that episode does not count.
+- `advantage`: as the loss got it.
+- `ratio`, `clipped`: the probability ratio that the loss used, and whether a clip acted
+  on it, in the last epoch. With a correction, `importance_weight` is there too.
+- `weight`, `loss`: the token's weight in the logged loss, and its term of that loss.
+  Like it, they are means over the step's updates. The terms of a batch add up to it,
+  but for those of replayed groups.
+- `penalty/NAME`: what the learner added to the rewards before it gave credit. `kl` is
+  the token's own, and the others are those of its turn.
+
+A token from search is imitated, so it has a weight and a loss, but no ratio.
+"""
+
+import jax
+import jax.numpy as jnp
+
+from arl_jax.learn import groups
+
+Trace = dict[str, jax.Array]
+
+
+def of_step(
+  each: Trace, order: jax.Array | None, epochs: int, count: jax.Array
+) -> Trace:
+  """Joins the traces of a step's updates, with the rows in the order of the batch.
+
+  Args:
+    each: `[updates, rows, T]` float32 arrays.
+    order: `[epochs, groups]`, as they were taken; `None` if they were not shuffled.
+    epochs: Passes over the batch.
+    count: The updates that the logged loss is a mean over.
+  """
+  each = jax.tree.map(lambda x: x.reshape(epochs, -1, x.shape[-1]), each)
+  if order is not None:
+    each = jax.vmap(lambda x, at: groups.take(x, len(at), jnp.argsort(at)))(each, order)
+  trace = {name: x[-1] for name, x in each.items()}
+  trace |= {name: each[name].sum(0) / count for name in ("weight", "loss")}
+  return trace | {name: trace[name] > 0 for name in ("trained", "clipped")}
