@@ -29,8 +29,9 @@ def draw(lines: Sequence[Line], title: str) -> bytes:
   figure.suptitle(title, parse_math=False)
   used = np.cumsum([line[unit] for line in lines])
   window = int(np.clip(len(lines) // 10, 1, 20))
-  for axes, name in zip(figure.subplots(1, len(names)), names, strict=True):
-    values = np.array([line[name] for line in lines], float)
+  for i, name in enumerate(names, 1):
+    axes = figure.add_subplot(1, len(names), i)
+    values = np.array([line.get(name) for line in lines], float)
     axes.plot(used, values, ".", color="C0", alpha=0.3, ms=4, label="each step")
     label = f"mean of the last {window}"
     if "by_seed" in lines[0]:
@@ -38,6 +39,9 @@ def draw(lines: Sequence[Line], title: str) -> bytes:
       band(axes, used, by_seed, window, "C0", f"{label}, 95% interval over seeds")
     else:
       axes.plot(used, running_mean(values, window), color="C0", label=label)
+    held_out = np.array([line.get(f"eval/{name}") for line in lines], float)
+    if (known := ~np.isnan(held_out)).any():
+      axes.plot(used[known], held_out[known], "o", color="C1", ms=4, label="evaluation")
     axes.set(xlabel=unit.capitalize(), title=_PANELS[name])
     if name in ("success", "accuracy"):
       axes.set_ylim(-0.02, 1.02)

@@ -1,12 +1,10 @@
 """Says how much memory a device will need, from shapes alone."""
 
-import math
-from typing import Any
-
 import jax
 
 from arl_jax.run import assembly
 from arl_jax.run.config import Config
+from arl_jax.run.memory import in_loading, on_device
 from arl_jax.run.program import Program
 
 
@@ -16,16 +14,13 @@ def memory(config: Config) -> dict[str, int]:
   state = program.abstract
   needs = program.step.lower(state, *program.inputs(0)).compile().memory_analysis()
   return {
-    "trained weights": _bytes_on_device(state.params),
-    "frozen weights": _bytes_on_device(state.frozen),
-    "reference weights": _bytes_on_device(state.reference),
-    "teacher, reward models, replay": _bytes_on_device((state.aides, state.carried)),
-    "optimizer state": _bytes_on_device(state.opt_state),
+    "trained weights": on_device(state.params),
+    "frozen weights": on_device(state.frozen),
+    "reference weights": on_device(state.reference),
+    "teacher, reward models, replay": on_device((state.aides, state.carried)),
+    "optimizer state": on_device(state.opt_state),
     "gradients, cache, activations": needs.temp_size_in_bytes,
-    "float32 copy, only while loading": sum(
-      _bytes_on_device(x) * 4 // x.dtype.itemsize
-      for x in jax.tree.leaves((state.weights, state.aides))
-    ),
+    "float32 copy, only while loading": in_loading(state),
   }
 
 
@@ -37,10 +32,3 @@ def describe(config: Config) -> str:
   lines = [f"  {use:<34}{size / 2**30:8.2f} GiB" for use, size in needs.items()]
   platform = jax.default_backend()
   return "\n".join([f"Memory on each device, as compiled for {platform}:", *lines])
-
-
-def _bytes_on_device(arrays: Any) -> int:
-  return sum(
-    math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize
-    for x in jax.tree.leaves(arrays)
-  )

@@ -19,8 +19,9 @@ from arl_jax.run import config as configs
 from arl_jax.run import sources, yaml_text
 from arl_jax.run.config import Config
 
-CONFIG, MODEL, CHECKPOINTS = "config.yaml", "model", "checkpoints"
+CONFIG, MODEL, CHECKPOINTS, DEMOS = "config.yaml", "model", "checkpoints", "demos"
 
+_LOCK = ".lock"
 _PACKAGES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "transformers")
 # These say where a run is, not what it is, and are not stored.
 _OF_PROCESS = ("workdir", "hosts.", "env.unsandboxed")
@@ -73,7 +74,8 @@ class RunFolder:
     """The stored config's values, or `None` if no run has started here."""
     if not (self.local / CONFIG).is_file():
       return None
-    text = (self.local / CONFIG).read_bytes()
+    with (self.local / CONFIG).open("rb") as file:
+      text = file.read(yaml_text.MAX_BYTES + 1)
     if b"format_version:" not in text:
       raise UsageError(
         f"{self}/{CONFIG} was not written by a run, and a run would replace it. Move "
@@ -84,6 +86,11 @@ class RunFolder:
   def config(self, overrides: Mapping[str, Any]) -> Config:
     """The stored config, with changes."""
     if (stored := self.stored()) is None:
+      if (self.local / DEMOS / CONFIG).is_file():
+        raise UsageError(
+          f"The run in {self} has not got past its demonstrations, which are a run in "
+          f"{self}/{DEMOS}. If it has stopped, give its whole command again."
+        )
       raise UsageError(
         f"{self} holds no run. Check --workdir, or start one with "
         f"`arl-jax train --config=quickstart --workdir={self}`."
@@ -124,18 +131,28 @@ class RunFolder:
     path = self.local / name
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.partial")
-    with partial.open("wb") as file:
-      file.write(contents)
-      file.flush()
-      os.fsync(file.fileno())
+    try:
+      with partial.open("wb") as file:
+        file.write(contents)
+        file.flush()
+        os.fsync(file.fileno())
+    except OSError as error:
+      partial.unlink(missing_ok=True)
+      error.filename = f"{self}/{name}"
+      raise
     partial.replace(path)
 
   @contextlib.contextmanager
   def locked(self) -> Iterator[None]:
-    """Makes the folder, and keeps a second run on this file system out of it."""
+    """Keeps a second run on this file system out, but no command that only reads.
+
+    It makes the folder, and takes that back if nothing was written there.
+    """
+    lock = filelock.FileLock(self.local / _LOCK, blocking=False)
+    made = [x for x in (self.local, *self.local.parents) if not os.path.exists(x)]
     try:
       self.local.mkdir(parents=True, exist_ok=True)
-      lock = filelock.FileLock(self.local / ".lock").acquire(blocking=False)
+      lock.acquire()
     except filelock.Timeout:
       raise UsageError(
         f"Another run is using {self}. Stop it, or choose another --workdir."
@@ -144,8 +161,15 @@ class RunFolder:
       raise UsageError(
         f"Cannot use {self} as a folder: {error.strerror}. Choose another --workdir."
       ) from None
-    with lock:
+    try:
       yield
+    finally:
+      with contextlib.suppress(OSError):
+        if os.listdir(self.local) == [_LOCK]:
+          (self.local / _LOCK).unlink()
+          for folder in made:
+            folder.rmdir()
+      lock.release()
 
   def publish(self) -> None:
     """Brings a bucket up to date with the local copy."""

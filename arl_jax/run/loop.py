@@ -14,13 +14,23 @@ from arl_jax.errors import UsageError
 from arl_jax.learn.descent import Descent
 from arl_jax.learn.methods import METHODS
 from arl_jax.learn.state import State
-from arl_jax.run import assembly, demos, machine, metrics, signals
+from arl_jax.run import (
+  assembly,
+  demos,
+  hardship,
+  machine,
+  memory,
+  metrics,
+  signals,
+  writers,
+)
 from arl_jax.run import folder as folders
 from arl_jax.run.checkpoints import Checkpoints
 from arl_jax.run.config import Config
 from arl_jax.run.folder import RunFolder
 from arl_jax.run.program import Program, steps_done
 from arl_jax.run.reporter import Reporter, say
+from arl_jax.run.scheduled import Scheduled
 
 # A checkpoint is ranked by the mean headline metric of this many steps before it.
 _RANKING_STEPS = 10
@@ -35,13 +45,21 @@ def train(config: Config) -> State:
     The last state. With many seeds, each of its arrays has a first axis of seeds.
 
   Raises:
-    UsageError: The config is wrong, or conflicts with the run in the folder.
+    UsageError: The config is wrong, or conflicts with the run in the folder; another
+      run is using the folder; or the disk or the memory is full.
   """
   machine.prepare(config)
+  writers.check(config)
   folder = RunFolder(config.workdir)
+  lock = folder.locked() if machine.is_leader() else contextlib.nullcontext()
+  with hardship.explained(), lock:
+    return _train(config, folder)
+
+
+def _train(config: Config, folder: RunFolder) -> State:
   stored = folder.stored()
   config = assembly.resolve(folders.keep_stored_dtype(config, stored))
-  resumes = Checkpoints.exist(folder.path / folders.CHECKPOINTS)
+  resumes = bool(Checkpoints(folder.path / folders.CHECKPOINTS).steps)
   if resumes and stored is None:
     raise UsageError(
       f"{folder} has checkpoints but no {folders.CONFIG}. Put it back, or choose "
@@ -52,6 +70,10 @@ def train(config: Config) -> State:
     folder.check_same(config, tuple(x for x in folders.UPKEEP if x not in fixed))
   saved = folder.local / folders.MODEL
   learner, parts = assembly.assemble(config, saved if resumes else None)
+  if not resumes:
+    one = learner.layout.abstract
+    needed = config.seeds * memory.on_device(one) + memory.in_loading(one)
+    memory.check("Loading the model, with its optimizer,", needed, one)
   if config.demos.steps and not resumes:
     train(demos.stage(config))
     machine.largest(0)  # Waits until the leader has written that run's files.
@@ -61,15 +83,14 @@ def train(config: Config) -> State:
   tell = say if leader else lambda _: None
 
   with contextlib.ExitStack() as stack:
-    if leader:
-      stack.enter_context(folder.locked())
     checkpoints = stack.enter_context(
       Checkpoints(folder.path / folders.CHECKPOINTS, keep=config.train.keep_checkpoints)
     )
     stack.callback(learner.close)
+    scheduled = Scheduled(config, parts, learner) if config.eval.every else None
     tell("\n".join([_introduction(config, learner), *learner.notes()]))
-    if checkpoints.latest is not None:
-      state = checkpoints.restore(checkpoints.find("latest"), program.abstract)
+    if (latest := checkpoints.latest) is not None:
+      state = checkpoints.restore(latest, program.abstract)
       learner.check_resumed(state)
       if steps_done(state) >= config.train.steps:
         tell(
@@ -87,14 +108,20 @@ def train(config: Config) -> State:
       chat = learner.policy.actions.chat
       reporter = Reporter(folder, config, chat, steps_done(state))
     with signals.deferred() as received:
-      earlier = metrics.read(folder, steps_done(state))
+      recent = collections.deque(
+        metrics.read(folder, steps_done(state)), _RANKING_STEPS
+      )
       try:
-        if config.train.steps:
-          tell("Compiling the step...")
-        state = _run(config, program, state, earlier, checkpoints, reporter, received)
-      finally:
-        if reporter:
-          reporter.close()
+        with contextlib.closing(reporter) if reporter else contextlib.nullcontext():
+          if config.train.steps:
+            tell("Compiling the step...")
+          state = _run(
+            config, program, state, recent, checkpoints, reporter, received, scheduled
+          )
+      except Exception as error:
+        if steps := checkpoints.steps:
+          error.add_note(f"The run is saved up to step {steps[-1]}.")
+        raise
       if steps_done(state) < config.train.steps:
         tell(
           f"Stopped and saved at step {steps_done(state)}. The same command resumes."
@@ -108,13 +135,13 @@ def _run(
   config: Config,
   program: Program,
   state: State,
-  earlier: list[metrics.Line],
+  recent: collections.deque[metrics.Line],
   checkpoints: Checkpoints,
   reporter: Reporter | None,
   received: list[int],
+  scheduled: Scheduled | None,
 ) -> State:
   """Steps and saves, until the last step or a signal to any of the processes."""
-  recent = collections.deque(earlier, _RANKING_STEPS)
   step, every = steps_done(state), config.train.checkpoint_every
   compiled = {}  # By the inputs' shapes, of which a hosted batch has a few.
 
@@ -137,10 +164,14 @@ def _run(
     if (shapes := tuple(x.shape for x in jax.tree.leaves(inputs))) not in compiled:
       compiled[shapes] = program.step.lower(state, *inputs).compile()
       machine.release_memory()
+      temporary = compiled[shapes].memory_analysis().temp_size_in_bytes
+      memory.check("Beside its weights, the step", temporary, state)
     state, measured, sample = jax.block_until_ready(compiled[shapes](state, *inputs))
     line = metrics.as_line(jax.tree.map(np.asarray, measured | of_host))
     line["step_seconds"] = time.perf_counter() - started
     step = line["step"]
+    if scheduled and step % config.eval.every == 0:
+      line |= scheduled.measure(state)
     recent.append(line)
     if reporter:
       reporter.step(line, sample)
@@ -158,7 +189,7 @@ def _score(config: Config, lines: Iterable[metrics.Line]) -> float:
     # Success on easy tasks must not outrank what a curriculum reaches later.
     line[name] + (line["difficulty"] if config.curriculum.adaptive else 0)
     for line in lines
-    if line[name] is not None
+    if line.get(name) is not None
   ]
   if not values:
     return -sys.float_info.max

@@ -1,12 +1,10 @@
-"""The log of a run: `metrics.jsonl`, and TensorBoard events that mirror it."""
+"""The lines of a run's log, `metrics.jsonl`."""
 
+import itertools
 import json
 import math
-import os
 from collections.abc import Mapping
 from typing import Any
-
-import tensorboardX
 
 from arl_jax.errors import UsageError
 from arl_jax.run.config import Config
@@ -39,53 +37,42 @@ def headline(config: Config) -> str:
   algo = config.algo
   if algo.is_offline:
     return "loss"
-  return "return" if algo.reward_model or algo.process_reward_model else "success"
+  if algo.reward_model or algo.process_reward_model or config.self_training.vote:
+    return "return"  # Training does not know the truth, and may not choose by it.
+  if config.search.simulations:
+    return "sampled/success"
+  return "solver/success" if config.self_training.propose else "success"
 
 
-def read(folder: RunFolder, last_step: int) -> list[Line]:
-  """The lines up to a checkpoint's step. Later ones, whole or torn, are left out."""
-  path = folder.local / METRICS
-  texts = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
-  lines = []
-  for number, text in enumerate(texts[:last_step], 1):
-    try:
-      lines.append(json.loads(text))
-    except ValueError:
-      raise UsageError(
-        f"Line {number} of {folder}/{METRICS} is not JSON. Mend or remove that line."
-      ) from None
-  return [line for line in lines if line["step"] <= last_step]
+def read(folder: RunFolder, last_step: int | None = None) -> list[Line]:
+  """The whole lines, up to a checkpoint's step if one is given.
+
+  A last line that has no end was cut by a kill, or is being written, and is left out.
+  """
+  lines: list[Line] = []
+  if not (path := folder.local / METRICS).exists():
+    return lines
+  with path.open("rb") as file:
+    for number, text in enumerate(itertools.islice(file, last_step), 1):
+      if not text.endswith(b"\n"):
+        break
+      try:
+        line = json.loads(text)
+      except (ValueError, RecursionError):
+        line = None
+      if not (isinstance(line, dict) and isinstance(line.get("step"), int)):
+        raise UsageError(
+          f"Line {number} of {folder}/{METRICS} is not JSON with a step. Mend or "
+          "remove that line."
+        )
+      lines.append(line)
+  return [line for line in lines if last_step is None or line["step"] <= last_step]
 
 
-class MetricsLog:
-  """Writes each step once, also across restarts."""
-
-  def __init__(self, folder: RunFolder, earlier: list[Line]):
-    """Starts both files again from the lines that a checkpoint vouches for."""
-    folder.write(METRICS, "".join(json.dumps(line) + "\n" for line in earlier).encode())
-    self._file = (folder.local / METRICS).open("a")
-    for events in folder.local.glob("events.out.tfevents.*"):
-      events.unlink()
-    self._events = tensorboardX.SummaryWriter(str(folder.local), flush_secs=10)
-    for line in earlier:
-      self._add_events(line)
-
-  def write(self, line: Line) -> None:
-    """Adds a step."""
-    print(json.dumps(line), file=self._file, flush=True)
-    self._add_events(line)
-
-  def sync(self) -> None:
-    """Makes sure that the lines are on disk, before a checkpoint counts on them."""
-    os.fsync(self._file.fileno())
-    self._events.flush()
-
-  def close(self) -> None:
-    """Closes the files."""
-    self._file.close()
-    self._events.close()
-
-  def _add_events(self, line: Line) -> None:
-    for name, value in line.items():
-      if name not in ("step", "by_seed") and value is not None:
-        self._events.add_scalar(name, value, line["step"])
+def is_torn(folder: RunFolder) -> bool:
+  """Whether the log ends in the middle of a line."""
+  if not (path := folder.local / METRICS).exists():
+    return False
+  with path.open("rb") as file:
+    file.seek(max(path.stat().st_size - 1, 0))
+    return file.read(1) not in (b"", b"\n")

@@ -16,10 +16,12 @@ from arl_jax.run.metrics import Line
 
 _WINDOW = 10  # Steps.
 _SOLVED = 0.8  # From this success on, a policy has a right to be sure of itself.
-_SURE = 4.0  # Standard errors, for a change to be more than noise.
+_SURE = 3.0  # Standard errors, for a change to be more than noise.
 _COLLAPSED = 0.1  # Of the highest value so far.
 # The mean gap from which growth is more than rounding, by the dtype of compute.
 _ROUNDING = {"float32": 1e-4, "bfloat16": 0.03, "auto": 0.03}
+# Winning and learning the commands raise the return, and are no exploits.
+_HONEST = ("reward/success", "reward/invalid")
 _FROM_MODELS = {"reward/invalid", "reward/reward_model", "reward/process_reward_model"}
 
 
@@ -72,8 +74,8 @@ def _of_seed(line: Line, index: int) -> Line:
   for name in ("sampled/success", "solver/success", "solver/return"):
     if name in own:
       own[name.partition("/")[2]] = own[name]
-  if "return" in own:  # Learning the commands raises the return, and is no exploit.
-    own["earned"] = own["return"] - own.get("reward/invalid", 0)
+  if "return" in own:
+    own["shaped"] = own["return"] - sum(own.get(name, 0) for name in _HONEST)
   if own.get("episodes") and "sampled_tokens" in own:
     own["length"] = own["sampled_tokens"] / own["episodes"]
   return own
@@ -144,12 +146,12 @@ def _reward_hacking(run: _History) -> str:
   if set(now.rewards) <= _FROM_MODELS:  # The environment judges nothing.
     return ""
   for then in run.stalled_since():
-    gain = now["earned"] - then["earned"]
-    if now.rise("earned", then) > _SURE and gain > 0.1 * abs(then["earned"]):
-      shaped = sorted(set(now.rewards) - {"reward/invalid"})
-      most = max(shaped, key=lambda name: np.nan_to_num(now[name] - then[name]))
+    slight = now["shaped"] - then["shaped"] < then["return_spread"] / 4
+    if now.rise("shaped", then) > _SURE and not slight:
+      gains = {x: now[x] - then[x] for x in now.rewards if x not in _HONEST}
+      most = max(gains, key=lambda name: np.nan_to_num(gains[name]), default="return")
       return (
-        f"The return rose {run.change('return', then)}, but success went from "
+        f"The shaped reward rose {run.change('shaped', then)}, but success went from "
         f"{then['success']:.2f} to {now['success']:.2f}. The largest gain is in "
         f"{most}. Read the stored episodes for a loophole, and lower that reward."
       )

@@ -7,10 +7,11 @@ import sys
 
 import tqdm
 
-from arl_jax.run import curve, episodes, metrics
+from arl_jax.run import curve, episodes, metrics, writers
 from arl_jax.run.config import Config
 from arl_jax.run.folder import RunFolder
 from arl_jax.run.metrics import Line
+from arl_jax.run.monitors import Monitors
 from arl_jax.text.chat import Chat
 from arl_jax.trajectory import Trajectory
 
@@ -29,21 +30,35 @@ def say(text: str) -> None:
 
 
 class Reporter:
-  """The progress bar, the metrics, the stored episodes and the curve."""
+  """The progress bar, the metrics, the monitors, the stored episodes and the curve."""
 
   def __init__(self, folder: RunFolder, config: Config, chat: Chat, start: int):
     """Takes up a run after step `start`, and drops what was written for later ones."""
     self._folder, self._config, self._chat = folder, config, chat
-    self._log = metrics.MetricsLog(folder, metrics.read(folder, start))
     self._bar: tqdm.tqdm | None = None
     self._step, self._skipped = start, 0
     for path in (folder.local / EPISODES).glob("*.jsonl"):
       if path.stem.isdigit() and int(path.stem) > start:
         path.unlink()
+    earlier = metrics.read(folder, start)
+    if metrics.is_torn(folder):
+      say(f"Dropped a half-written line at the end of {folder}/{metrics.METRICS}.")
+    if missing := start - len(earlier):
+      say(f"{metrics.METRICS} lacks {missing} of the {start} steps that were trained.")
+    self._monitors = Monitors(config)
+    for line in earlier:  # Their alarms have been printed.
+      self._monitors.see(line)
+    with contextlib.ExitStack() as stack:
+      self._writers = [
+        stack.enter_context(contextlib.closing(writer))
+        for writer in writers.opened(folder, config, earlier)
+      ]
+      self._open = stack.pop_all()
 
   def step(self, line: Line, sample: Trajectory | None) -> None:
     """Reports one step, and now and then the episodes of its first group."""
-    self._log.write(line)
+    for writer in self._writers:
+      writer.write(line)
     self._step = step = line["step"]
     with _IF_ANYONE_READS:
       self._advance_bar(line)
@@ -53,6 +68,8 @@ class Reporter:
         f"Step {step}: a gradient was not finite, and its update was skipped "
         f"({self._skipped} so far). Check the rewards, or lower --optim.learning_rate."
       )
+    for alarm in self._monitors.see(line):
+      say(f"Warning at step {alarm.step}, {alarm.name}: {alarm.message}")
     every = self._config.train.episodes_every
     if sample is not None and every and (step == 1 or step % every == 0):
       records = episodes.as_records(sample, step, self._chat, self._config.agent)
@@ -62,7 +79,8 @@ class Reporter:
 
   def flush(self) -> None:
     """Draws the curve, and puts everything where it survives a kill."""
-    self._log.sync()
+    for writer in self._writers:
+      writer.flush()
     if lines := metrics.read(self._folder, self._step):
       config = self._config
       names = config.data.path or config.env.name, config.model.name, config.algo.name
@@ -76,7 +94,7 @@ class Reporter:
     if self._bar is not None:
       with _IF_ANYONE_READS:
         self._bar.close()
-    self._log.close()
+    self._open.close()
     self._folder.publish()
 
   def _advance_bar(self, line: Line) -> None:
@@ -90,5 +108,5 @@ class Reporter:
         mininterval=0.2 if sys.stderr.isatty() else 15,
       )
     name = metrics.headline(self._config)
-    self._bar.set_postfix({name: line[name]}, refresh=False)
+    self._bar.set_postfix({name: line.get(name)}, refresh=False)
     self._bar.update(step - self._bar.n)

@@ -1,0 +1,82 @@
+"""Turns a full disk and a full memory into messages that say what to do."""
+
+import contextlib
+import errno
+import os
+import re
+import sys
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+
+from arl_jax.errors import UsageError
+
+LESS_MEMORY = (
+  "For weights and optimizer: --model.lora_rank=16, --model.frozen_layers, "
+  "--model.dtype=bfloat16, or --mesh.fsdp=-1 on several devices. For activations: "
+  "--model.remat, or lower --train.microbatch_tokens, --rollout.groups or "
+  "--rollout.context. `arl-jax train --dry_run` shows what takes how much."
+)
+
+# Libraries in C++ and Rust pass on the system's words, and not its number.
+_NO_SPACE = [os.strerror(x) for x in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)]
+_NO_MEMORY = re.compile(r"RESOURCE_EXHAUSTED|Out of memory|Cannot allocate memory")
+_CACHE = re.compile(r"Error (reading|writing) persistent compilation cache entry")
+
+
+@contextlib.contextmanager
+def explained() -> Iterator[None]:
+  """Raises a `UsageError`, with the error's notes, when disk or memory runs out.
+
+  Trouble with the compilation cache stops nothing, and is told once.
+  """
+  show, told = warnings.showwarning, set()
+
+  def shorten(message: Warning | str, *rest: Any) -> None:
+    if not (found := _CACHE.match(str(message))):
+      show(message, *rest)
+    elif found[1] not in told:
+      told.add(found[1])
+      print(_about_cache(found[1], str(message)), file=sys.stderr)
+
+  warnings.showwarning = shorten  # type: ignore[assignment]
+  try:
+    yield
+  except UsageError:
+    raise
+  except Exception as error:
+    if not (message := _explanation(error)):
+      raise
+    raise UsageError(" ".join([message, *getattr(error, "__notes__", ())])) from error
+  finally:
+    warnings.showwarning = show
+
+
+def _explanation(error: BaseException | None) -> str:
+  while error is not None:
+    text = str(error)
+    # First, since tensorstore calls a full disk RESOURCE_EXHAUSTED too.
+    if reason := next((x for x in _NO_SPACE if x in text), None):
+      name = getattr(error, "filename", None) or "to the disk"
+      return f"Could not write {name}: {reason}. Free some space, and try again."
+    if isinstance(error, MemoryError) or _NO_MEMORY.search(text):
+      detail = text.strip().partition("\n")[0][:160].rstrip(".") or "on the host"
+      return f"Memory ran out ({detail}). {LESS_MEMORY}"
+    error = error.__cause__
+  return ""
+
+
+def _about_cache(doing: str, warning: str) -> str:
+  folder = jax.config.jax_compilation_cache_dir  # type: ignore[attr-defined]
+  if doing == "reading":
+    return (
+      f"The compilation cache in {folder} has an entry that cannot be read, which "
+      "costs only time. Delete that folder to mend it."
+    )
+  return (
+    f"Could not write to the compilation cache in {folder} "
+    f"({warning.rpartition('Error: ')[2][:100]}), which costs only time. Make room, or "
+    "choose another --train.compilation_cache."
+  )
