@@ -13,6 +13,19 @@ import enum
 import jax
 import jax.numpy as jnp
 
+__all__ = [
+  "Allowed",
+  "Ending",
+  "Episodes",
+  "Prefixes",
+  "Rows",
+  "Source",
+  "Support",
+  "Tokens",
+  "Trajectory",
+  "Turns",
+]
+
 
 class Source(enum.IntEnum):
   """Who wrote a token.
@@ -194,6 +207,10 @@ class Episodes:
     answer: `[N]` uint32, a hash of its last valid command; 0 if it gave none.
     searched: `[N]` bool, whether search chose for it; `None` without search.
     store: `[N, ...]`, what a lasting store held at its end; `None` without one.
+    given: `[N, ...]` by name, what else it takes to play it again; `None` if nothing.
+      `levels` and `store` are its `Tasks`' own. `moves` has the actions of models in
+      other seats, by the turns of all seats together, and `proposal` the action that
+      set its task; both as tokens, padded with -1.
   """
 
   group: jax.Array
@@ -207,6 +224,7 @@ class Episodes:
   answer: jax.Array | None = None
   searched: jax.Array | None = None
   store: jax.Array | None = None
+  given: dict[str, jax.Array] | None = None
 
   @property
   def success(self) -> jax.Array:

@@ -60,6 +60,7 @@ class Rollout:
     self._opponent, self._proposes = opponent, abilities.self_training.propose
     taken = None if abilities.opponent.name == SELF else abilities.opponent.seat
     self._seats = [i for i in range(len(env.seats) or 1) if i != taken]
+    self._several_models = len(self._seats) > 1 or opponent is not None
     self.groups = config.groups * len(self._seats)
     self.groups += self._proposes * config.groups // config.group_size
     self.members = proposing.ROLES if self._proposes else env.members or env.seats
@@ -93,13 +94,6 @@ class Rollout:
     levels = jnp.broadcast_to(level, (len(task_keys), *level.shape))
     tasks = choose(Tasks(jax.random.key_data(task_keys), levels))
 
-    def reset(task: Tasks) -> tuple[jax.Array, EnvState]:
-      own = env_params.replace(difficulty=task.difficulty)
-      statement, state = self.env.reset_env(jax.random.wrap_key_data(task.seed), own)
-      if task.store is not None:
-        state = state.replace(world=self.env.with_store(state.world, task.store))
-      return statement, state
-
     with self.policy.precision():
       players = dict.fromkeys(
         self._seats, Player(self.policy, self.policy.cast(params))
@@ -111,7 +105,7 @@ class Rollout:
         stage = Stage(self.layout, players, env_params, jnp.asarray(version))
         return self._play(stage, tasks, starts, keys, env_params)
 
-      starts = jax.vmap(reset)(tasks)
+      starts = jax.vmap(self._reset, (0, None))(tasks, env_params)
       if self._proposes:
         asking = of_batch(jax.random.fold_in(key, PROPOSALS), self.config)[1]
         novelty = self.abilities.self_training.novelty
@@ -120,7 +114,7 @@ class Rollout:
         )
       else:
         played = play(tasks, starts, keys)[0]
-    return sharding.constrain(self.policy.mesh, _numbered(played), "batch")
+    return sharding.constrain(self.policy.mesh, numbered(played), "batch")
 
   def blank(self) -> Trajectory:
     """A batch of the right shapes, in which nothing has been played."""
@@ -155,6 +149,13 @@ class Rollout:
       empty, turns=dataclasses.replace(empty.turns, value=value)
     )
 
+  def _reset(self, task: Tasks, env_params: Any) -> tuple[jax.Array, EnvState]:
+    own = env_params.replace(difficulty=task.difficulty)
+    statement, state = self.env.reset_env(jax.random.wrap_key_data(task.seed), own)
+    if task.store is not None:
+      state = state.replace(world=self.env.with_store(state.world, task.store))
+    return statement, state
+
   def _play(
     self,
     stage: Stage,
@@ -181,12 +182,13 @@ class Rollout:
       value = None
       if abilities.forks:
         value, costs["forked_turns"] = forks.values(stage, live, keys, abilities.forks)
+      time = live.states.time
       live, move = stage.turn(live, keys, tidy=False, dictated=dictated)
       outcome = dataclasses.replace(
         move.outcome, value=value, costs=move.outcome.costs | costs
       )
       move = move._replace(outcome=outcome)
-      ledgers = {i: x.after(move, i, live.seats[i]) for i, x in ledgers.items()}
+      ledgers = {i: x.after(move, i, live.seats[i], time) for i, x in ledgers.items()}
       return stage.tidy(live), ledgers, plans
 
     ledgers = dict.fromkeys(self._seats, self._ledger(empty))
@@ -210,12 +212,16 @@ class Rollout:
     return jax.tree.map(side_by_side, *by_seat), live.states
 
   def _ledger(self, empty: Trajectory) -> Ledger:
-    layout, contexts = self.layout, None
+    layout, contexts, moves = self.layout, None, None
     shape = len(empty.episodes.turns), layout.contexts
     if layout.contexts > 1:
       tokens = padding(self.policy, *shape, layout.buffer_size)
       contexts = Record(tokens, jnp.zeros(shape, jnp.int32))
-    return Ledger(empty.turns, contexts, jnp.zeros(shape[0]), empty.episodes.task)
+    if self._several_models:
+      moves = jnp.full((*empty.turns.valid.shape, self.policy.actions.longest), -1)
+    return Ledger(
+      empty.turns, contexts, jnp.zeros(shape[0]), empty.episodes.task, moves
+    )
 
   def _episodes(
     self,
@@ -232,6 +238,11 @@ class Rollout:
     winners = jax.vmap(env.winners)(states.world).reshape(len(keys), -1)
     beaten = (states.ending == Ending.SUCCESS) & ~winners[:, seat % winners.shape[1]]
     lasting = self.abilities.memory.lasting
+    given = {
+      "levels": tasks.difficulty[group] if env.members else None,
+      "store": None if tasks.store is None else tasks.store[group],
+      "moves": ledger.moves,
+    }
     return Episodes(
       group=group,
       task=states.task,
@@ -244,6 +255,7 @@ class Rollout:
       answer=ledger.answer,
       searched=planner.searchers(),
       store=jax.vmap(env.store)(states.world) if lasting else None,
+      given={name: x for name, x in given.items() if x is not None} or None,
     )
 
   def _try_env(self) -> tuple[dict[str, Any], Any]:
@@ -259,7 +271,7 @@ class Rollout:
     return info, env.store(state.world)
 
 
-def _numbered(trajectory: Trajectory) -> Trajectory:
+def numbered(trajectory: Trajectory) -> Trajectory:
   """With groups and episodes numbered by their place in the batch."""
   rows, episodes = trajectory.rows, trajectory.episodes
 

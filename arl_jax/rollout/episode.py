@@ -60,6 +60,7 @@ class Episode:
     asked: Whether the next turn asks for a thought.
     fresh: Whether they begin a fresh context.
     legal: The next turn's commands by their tokens; empty if any text will do.
+    reply: The tokens of the last action.
     length: The tokens in the present row.
     rows: The finished rows.
     turns: The turns played.
@@ -72,6 +73,7 @@ class Episode:
     self.fault: Fault | None = None
     self.first: list[int] = []
     self.unread: list[int] = []
+    self.reply: list[int] = []
     self.legal: dict[tuple[int, ...], str] = {}
     self.pixels: list[np.ndarray] = []
     self.rows: list[Tokens] = []
@@ -109,9 +111,9 @@ class Episode:
     if written.cut:
       self.ending, self.bootstrap = Ending.TOKEN_LIMIT, float(written.bootstrap)
       return None
-    self._reply = written.ids[start : self.length].tolist()
+    self.reply = written.ids[start : self.length].tolist()
     self._exhausted = bool(written.exhausted)
-    command = self._reply[written.command_start :]
+    command = self.reply[written.command_start :]
     if self.legal:
       return self.legal[tuple(command)]
     actions = self._rules.policy.actions
@@ -138,11 +140,11 @@ class Episode:
     else:
       self._offer(seen)
       image, action = self._placed(seen.image), self._longest_action
-      room = self._window.room(self._reply + image, action)
+      room = self._window.room(self.reply + image, action)
       self.unread = self._rules.framing.later(
         seen.text, self._tools, seen.from_tool, room, image
       )
-      if kept := self._window.advance(self._reply, self.unread, action, seen.closes):
+      if kept := self._window.advance(self.reply, self.unread, action, seen.closes):
         self.fresh, self.unread = True, self.first[self._shared :] + kept
 
   def finish_row(self, tokens: Tokens, row: int) -> None:

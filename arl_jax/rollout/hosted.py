@@ -195,7 +195,7 @@ class HostedRollout:
     """The prefixes and the episodes of a few groups, from group `first` on."""
     size, sampler = self.config.group_size, self.sampler
     places = range(first * size, (first + self._part) * size)
-    ask = functools.partial(_ask, job.workers, lane, len(places))
+    ask = functools.partial(self._ask, job.workers, lane, len(places))
     answers = yield from ask(
       {
         row: Reset(job.tasks[i // size], job.seeds[i])
@@ -232,6 +232,20 @@ class HostedRollout:
     finish(begun)
     return prefixes, episodes
 
+  def _ask(
+    self, workers: Workers, lane: int, rows: int, requests: Mapping[int, Reset | str]
+  ) -> Pausing[dict[int, Seen | Fault]]:
+    """Sends this host's requests, pauses, and returns the answers of all hosts."""
+    own = {(lane, row): x for row, x in requests.items() if hosts.owns(row, rows)}
+    workers.send(own)
+    yield
+    answers = {}
+    for (_, row), answer in sorted(hosts.merged(workers.gather(own)).items()):
+      if isinstance(answer, UsageError):
+        raise answer
+      answers[row] = answer
+    return answers
+
   def _orders(self, episodes: Sequence[Episode], keys: np.ndarray, turn: int) -> Orders:
     actions, menu = self.policy.actions, None
     if isinstance(actions, MenuActions):
@@ -254,8 +268,11 @@ class HostedRollout:
       menu=menu,
     )
 
+  def _episode_keys(self, key: jax.Array, first: int) -> jax.Array:
+    return batch_keys.of_batch(key, self.config, first)[1]
+
   def _key_data(self, key: jax.Array, first: int) -> tuple[jax.Array, jax.Array]:
-    _, keys = batch_keys.of_batch(key, self.config, first)
+    keys = self._episode_keys(key, first)
     chance = batch_keys.fold(keys, batch_keys.CHANCE)
     return jax.random.key_data(keys), jax.random.key_data(chance)
 
@@ -292,21 +309,6 @@ def finished(generator: Pausing[T]) -> T:
       next(generator)
     except StopIteration as end:
       return end.value
-
-
-def _ask(
-  workers: Workers, lane: int, rows: int, requests: Mapping[int, Reset | str]
-) -> Pausing[dict[int, Seen | Fault]]:
-  """Sends this host's requests, pauses, and returns the answers of all hosts."""
-  own = {(lane, row): x for row, x in requests.items() if hosts.owns(row, rows)}
-  workers.send(own)
-  yield
-  answers = {}
-  for (_, row), answer in sorted(hosts.merged(workers.gather(own)).items()):
-    if isinstance(answer, UsageError):
-      raise answer
-    answers[row] = answer
-  return answers
 
 
 def _share(group: Sequence[Episode]) -> list[int]:

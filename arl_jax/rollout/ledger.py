@@ -19,15 +19,17 @@ class Ledger(NamedTuple):
     contexts: `[N, contexts, ...]`; `None` if there is just one, which the seat holds.
     bootstrap: `[N]`, as in `Rows`.
     answer: `[N]`, as in `Episodes`.
+    moves: `[N, K, L]`, as in `Episodes.given`; `None` if no other model plays.
   """
 
   turns: Turns
   contexts: Record | None
   bootstrap: jax.Array
   answer: jax.Array
+  moves: jax.Array | None
 
-  def after(self, move: Move, number: int, seat: Seat) -> "Ledger":
-    """With a move of any seat. `seat` is this one's, just after it."""
+  def after(self, move: Move, number: int, seat: Seat, time: jax.Array) -> "Ledger":
+    """With any seat's move, made at `time`. `seat` is this one's, just after it."""
     mine, each = move.seat == number, jnp.arange(len(move.seat))
     # What another's move pays goes to this seat's last turn.
     turn = (seat.turn - (~mine | move.played)).clip(0)
@@ -40,6 +42,10 @@ class Ledger(NamedTuple):
       lambda x, y: x.at[at].set(y, mode="drop"),
       *(dataclasses.replace(x, rewards={}) for x in (self.turns, move.outcome)),
     )
+    moves = self.moves
+    if moves is not None:
+      at = each, jnp.where(mine | (move.seat < 0), moves.shape[1], time)
+      moves = moves.at[at].set(move.action.ids, mode="drop")
     return Ledger(
       dataclasses.replace(turns, rewards=rewards),
       self.contexts
@@ -48,6 +54,7 @@ class Ledger(NamedTuple):
       ),
       self.bootstrap + mine * move.bootstrap,
       jnp.where(mine & move.outcome.valid, move.answer, self.answer),
+      moves,
     )
 
   def rows(self, seat: Seat, padding: Tokens) -> Rows:

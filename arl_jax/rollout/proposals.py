@@ -46,8 +46,9 @@ def play(
   sound, place = proposed.episodes.success, jnp.arange(count)
   order = (place[:, None] + place) % count
   source = order[place, jnp.argmax(sound[order], 1)]
-  statements, starts = jax.vmap(env.posed)(jax.tree.map(lambda x: x[source], last))
-  starts = starts.replace(ending=jnp.where(sound.any(), starts.ending, Ending.FAILURE))
+  statements, starts = posed(
+    env, jax.tree.map(lambda x: x[source], last), sound[source]
+  )
   solved, _ = groups_from(tasks, (statements, starts), keys[1])
 
   success = solved.episodes.success.reshape(count, size).mean(1)
@@ -59,7 +60,32 @@ def play(
   }
   episodes = dataclasses.replace(proposed.episodes, task=sound * starts.task)
   proposed = dataclasses.replace(proposed.with_rewards(**paid), episodes=episodes)
-  solved = solved.with_rewards(
-    **dict.fromkeys(REWARDS, jnp.zeros(solved.turns.valid.shape))
-  )
+  actions = _actions(proposed)
+  solved = _with_proposal(unpaid(solved), jnp.repeat(actions[source], size, 0))
+  proposed = _with_proposal(proposed, jnp.full_like(actions, -1))
   return jax.tree.map(lambda *x: jnp.concatenate(x), solved, proposed)
+
+
+def posed(env: Any, last: EnvState, sound: jax.Array) -> tuple[jax.Array, EnvState]:
+  """The starts that proposers' last states give. An unsound one is over at once."""
+  statements, starts = jax.vmap(env.posed)(last)
+  ending = jnp.where(sound, starts.ending, Ending.FAILURE)
+  return statements, starts.replace(ending=ending)
+
+
+def unpaid(solved: Trajectory) -> Trajectory:
+  """Solvers' episodes, with 0 for each of a proposer's rewards."""
+  nothing = jnp.zeros(solved.turns.valid.shape)
+  return solved.with_rewards(**dict.fromkeys(REWARDS, nothing))
+
+
+def _actions(proposed: Trajectory) -> jax.Array:
+  """`[N, T]`, the tokens of each proposer's one action, padded with -1."""
+  rows, count = proposed.rows.tokens, len(proposed.episodes.turns)
+  ids, said = (x[:: len(x) // count] for x in (rows.ids, rows.said))
+  return jnp.take_along_axis(jnp.where(said, ids, -1), jnp.argsort(~said), 1)
+
+
+def _with_proposal(played: Trajectory, actions: jax.Array) -> Trajectory:
+  episodes = dataclasses.replace(played.episodes, given={"proposal": actions})
+  return dataclasses.replace(played, episodes=episodes)

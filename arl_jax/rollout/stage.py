@@ -241,7 +241,7 @@ class Stage:
       keys=keys,
       turn=seat.turn,
       version=self._version,
-      legal=layout.open_edges(live.states, self._env_params),
+      legal=self._legal(live, i),
       asked=scene.asks,
       **more,
     )
@@ -254,6 +254,10 @@ class Stage:
       limit=layout.row_size,
     )
     return context.replace(prefixes=None), result
+
+  def _legal(self, live: Live, i: int) -> Any:
+    """What seat `i` may say."""
+    return self.layout.open_edges(live.states, self._env_params)
 
   def _context(self, live: Live, i: int) -> Context:
     return live.seats[i].context.replace(prefixes=self._prefixes[i])
