@@ -1,0 +1,169 @@
+"""The report's curves, as figures for Plotly."""
+
+import html
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from arl_jax.run import curve, intervals, metrics
+from arl_jax.run.monitors import Alarm
+from arl_jax.run.report.rounding import short
+from arl_jax.run.report.runs import Run
+
+Figure = dict[str, Any]
+"""A `title`, with Plotly's `data` and `layout`."""
+
+POINTS = 400
+"""The most that a curve has."""
+
+_MAIN = ("success", "return", "accuracy", "margin", "loss", "entropy", "turns")
+_RATES = ("success", "accuracy")
+_BOUNDS = ("eval/success_low", "eval/success_high")
+_ENDINGS = {
+  "success": "#5ab88f",
+  "ending/failure": "#e08a63",
+  "ending/turn_limit": "#efc766",
+  "ending/token_limit": "#86bde3",
+  "ending/timeout": "#a390cc",
+  "ending/unsafe_action": "#b0425a",
+  "ending/environment_error": "#888888",
+}
+_SHARE_AXIS = {"range": [-0.02, 1.02]}
+
+
+def by_section(
+  runs: Sequence[Run], alarms: Sequence[Sequence[Alarm]]
+) -> dict[str, list[Figure]]:
+  """Every figure, under `curves`, `rewards`, `endings`, `tests` or `others`."""
+  names = {name for run in runs for line in run.lines for name in line}
+  names -= {"step", "by_seed", *_BOUNDS, *(x for x in _ENDINGS if x != "success")}
+  headlines = [metrics.headline(run.config) for run in runs]
+  main = [x for x in dict.fromkeys([*_MAIN[:2], *headlines, *_MAIN]) if x in names]
+  tests = [f"eval/{x}" for x in main if f"eval/{x}" in names]
+  rewards = [x for x in sorted(names) if x.startswith("reward/")]
+  rewards += [x for x in sorted(names) if x.startswith("cost/")]
+  others = sorted(names.difference(main, tests, rewards))
+
+  def overlaid(name: str) -> Figure:
+    draw = _tested if name.startswith("eval/") else _curves
+    marks = [
+      _mark(run, alarm)
+      for run, own in zip(runs, alarms, strict=True)
+      for alarm in own
+      if name == metrics.headline(run.config)
+    ]
+    data = [trace for run in runs for trace in draw(run, name)]
+    is_rate = name.rpartition("/")[2] in _RATES and "reward/" not in name
+    layout = {"shapes": marks, "yaxis": _SHARE_AXIS if is_rate else {}}
+    return {"title": name, "data": data, "layout": layout}
+
+  sections = {"curves": main, "rewards": rewards, "tests": tests, "others": others}
+  played = [run for run in runs if run.lines and "success" in run.lines[0]]
+  return {name: list(map(overlaid, x)) for name, x in sections.items()} | {
+    "endings": list(map(_endings, played))
+  }
+
+
+def window(run: Run) -> int:
+  """The steps in a running mean."""
+  count = len(run.lines)
+  return max(min(count // 10, 20), math.ceil(count / POINTS), 1)
+
+
+def _curves(run: Run, name: str) -> list[dict[str, Any]]:
+  """A running mean, over the steps' own values or within its interval over seeds."""
+  values = _column(run, name)
+  if np.isnan(values).all():
+    return []
+  steps, at = _column(run, "step"), _spread(len(values))
+  behind = {"mode": "lines", "hoverinfo": "skip"}
+  if any(name in line.get("by_seed", ()) for line in run.lines):
+    absent = [None] * run.config.seeds
+    seeds = np.array([x.get("by_seed", {}).get(name, absent) for x in run.lines], float)
+    smooth = np.apply_along_axis(_smoothed, 0, seeds, window(run))
+    edge = behind | {"x": short(steps[at]), "line": {"width": 0}}
+    low, high = intervals.of_mean(smooth[at])
+    fill = {"fill": "tonexty", "fillcolor": f"{run.colour}30"}
+    traces = [edge | {"y": short(low)}, edge | fill | {"y": short(high)}]
+  else:
+    shown, line = _extremes(values), {"color": f"{run.colour}38", "width": 1}
+    traces = [
+      behind | {"x": short(steps[shown]), "y": short(values[shown]), "line": line}
+    ]
+  mean = _smoothed(values, window(run))[at]
+  mode = "lines" if np.isfinite(mean).sum() > 10 else "lines+markers"
+  return [*traces, _line(run, steps[at], mean) | {"mode": mode}]
+
+
+def _tested(run: Run, name: str) -> list[dict[str, Any]]:
+  """The evaluations during training, with their intervals."""
+  values = _column(run, name)
+  at = np.flatnonzero(np.isfinite(values))
+  at = at[_spread(len(at))]
+  low, high = (_column(run, f"{name}_{end}")[at] for end in ("low", "high"))
+  bars = {"array": short(high - values[at]), "arrayminus": short(values[at] - low)}
+  trace = _line(run, _column(run, "step")[at], values[at]) | {"mode": "lines+markers"}
+  if np.isfinite(low).any():
+    trace["error_y"] = bars | {"thickness": 1, "width": 2}
+  return [trace] if len(at) else []
+
+
+def _endings(run: Run) -> Figure:
+  """How a run's episodes ended, as shares that are stacked."""
+  at = _spread(len(run.lines))
+  data = [
+    {
+      "name": name.removeprefix("ending/").replace("_", " "),
+      "x": short(_column(run, "step")[at]),
+      "y": short(_smoothed(values, window(run))[at]),
+      "stackgroup": "all",
+      "fillcolor": colour,
+      "line": {"width": 0, "color": colour},
+    }
+    for name, colour in _ENDINGS.items()
+    if np.nansum(values := _column(run, name)) > 0
+  ]
+  layout = {"showlegend": True, "yaxis": {"range": [0, 1]}}
+  return {"title": run.name, "data": data, "layout": layout}
+
+
+def _line(run: Run, x: np.ndarray, y: np.ndarray) -> dict[str, Any]:
+  # Plotly reads some tags in a name, links among them.
+  name, style = html.escape(run.name, quote=False), {"color": run.colour, "width": 2}
+  return {"name": name, "x": short(x), "y": short(y), "line": style}
+
+
+def _mark(run: Run, alarm: Alarm) -> dict[str, Any]:
+  style = {"color": run.colour, "width": 1.5, "dash": "dot"}
+  ends = {"x0": alarm.step, "x1": alarm.step, "y0": 0, "y1": 1, "yref": "paper"}
+  return {"type": "line", "line": style, **ends}
+
+
+def _column(run: Run, name: str) -> np.ndarray:
+  return np.array([line.get(name) for line in run.lines], float)
+
+
+def _smoothed(values: np.ndarray, steps: int) -> np.ndarray:
+  """The running mean of the values that there are."""
+  known = np.isfinite(values)
+  share = curve.running_mean(known, steps)
+  mean = curve.running_mean(np.where(known, values, 0), steps)
+  return mean / np.where(share > 0, share, np.nan)
+
+
+def _spread(count: int) -> np.ndarray:
+  """At most `POINTS` evenly spaced places, with the first and the last."""
+  return np.linspace(0, count - 1, min(count, POINTS)).round().astype(int)
+
+
+def _extremes(values: np.ndarray) -> np.ndarray:
+  """At most `POINTS` places: each stretch's least and most, so no spike is lost."""
+  known = np.flatnonzero(np.isfinite(values))
+  if len(known) <= POINTS:
+    return known
+  parts = np.array_split(known, POINTS // 2)
+  return np.unique(
+    [x[pick(values[x])] for x in parts for pick in (np.argmin, np.argmax)]
+  )

@@ -1,0 +1,81 @@
+"""Reads what a report shows from runs' folders, which may still be written to."""
+
+import json
+import os
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from arl_jax.errors import UsageError
+from arl_jax.run import evaluation, metrics
+from arl_jax.run.config import Config
+from arl_jax.run.folder import CHECKPOINTS, RunFolder
+
+# Told apart with the common kinds of colour blindness, as far as eight can be.
+_COLOURS = (
+  *("#0072b2", "#d55e00", "#009e73", "#cc79a7"),
+  *("#e69f00", "#56b4e9", "#5d3a9b", "#555555"),
+)
+
+
+class Run(NamedTuple):
+  """A run, without its episodes.
+
+  Attributes:
+    name: The part of its path that tells it from the others.
+    colour: Of its curves.
+    folder: Where it is.
+    config: As stored.
+    lines: Its metrics.
+    result: Its last evaluation; empty if it has none.
+    checkpoints: The steps that are kept, in order.
+  """
+
+  name: str
+  colour: str
+  folder: RunFolder
+  config: Config
+  lines: list[metrics.Line]
+  result: dict[str, Any]
+  checkpoints: list[int]
+
+
+def read(workdirs: Sequence[str | os.PathLike[str]]) -> list[Run]:
+  """The runs in these folders, each once."""
+  if not workdirs:
+    raise UsageError("Name a run's folder, as in --workdir=runs/a.")
+  folders = {str(x.path): x for x in map(RunFolder, workdirs)}
+  shared = os.path.commonpath([os.path.abspath(os.path.dirname(x)) for x in folders])
+  return [
+    Run(
+      os.path.relpath(path, shared),
+      _COLOURS[i % len(_COLOURS)],
+      folder,
+      folder.config({}),
+      metrics.read(folder),
+      _result(folder),
+      _checkpoints(folder),
+    )
+    for i, (path, folder) in enumerate(folders.items())
+  ]
+
+
+def _result(folder: RunFolder) -> dict[str, Any]:
+  try:
+    result = json.loads((folder.local / evaluation.RESULT).read_bytes())
+  except FileNotFoundError:
+    return {}
+  except (OSError, ValueError):
+    result = None
+  if not isinstance(result, dict):
+    raise UsageError(
+      f"{folder}/{evaluation.RESULT} is damaged. Remove it, or write it again with "
+      f"`arl-jax eval --workdir={folder}`."
+    )
+  return result
+
+
+def _checkpoints(folder: RunFolder) -> list[int]:
+  """One that is still being written has a suffix."""
+  path = folder.path / CHECKPOINTS
+  names = [x.name for x in path.iterdir()] if path.exists() else []
+  return sorted(int(x) for x in names if x.isdecimal())

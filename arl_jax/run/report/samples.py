@@ -1,0 +1,132 @@
+"""A run's stored episodes, as the page's browser reads them, within a size limit."""
+
+import codecs
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+from jinja2.utils import htmlsafe_json_dumps
+
+from arl_jax.errors import UsageError
+from arl_jax.run import episodes, opening
+from arl_jax.run.episodes import Record
+from arl_jax.run.folder import MODEL
+from arl_jax.run.report.rounding import short
+from arl_jax.run.report.runs import Run
+from arl_jax.text.vocabulary import Vocabulary
+from arl_jax.trajectory import Source
+
+_SAID = (Source.SAMPLED, Source.FORCED, Source.SEARCH)
+_FACTS = ("ending", "return", "member", "searched")
+_OF_TURN = ("observation", "action", "command", "valid", "rewards", "costs")
+_OF_TOKEN = ("ids", "turn", "log_prob", "version")
+_OF_STEP = ("loss", "grad_norm")
+
+
+def gather(run: Run, room: int) -> tuple[list[Record], list[str]]:
+  """The stored groups that fit in so many bytes, and notes on what is left out.
+
+  The last and the first step come first, and then steps that halve the gaps.
+  """
+  if not (paths := episodes.files(run.folder)):
+    return [], []
+  try:
+    words = opening.vocabulary(run.config.model, run.folder.local / MODEL, list)
+  except UsageError:
+    return [], [f"Episodes cannot be shown without the tokenizer in {MODEL}/."]
+  logged = {line["step"]: line for line in run.lines}
+  groups: list[Record] = []
+  notes = []
+  for place in _coarse_to_fine(len(paths)):
+    try:
+      records = list(episodes.read_file(run.folder, paths[place]))
+      group = _group(records, words) if records else None
+    except UsageError as error:
+      notes.append(str(error))
+      continue
+    if group is None:
+      continue
+    line = logged.get(group["step"], {})
+    group["logged"] = short({x: line[x] for x in _OF_STEP if x in line})
+    if not groups:  # Some of a group is better than nothing.
+      while _size(group) > room and group["episodes"]:
+        group["episodes"].pop()
+    room -= _size(group)
+    fits = room >= 0 and group["episodes"]
+    groups += [group] if fits else []
+    if not fits or len(group["episodes"]) < len(records):
+      part = f", with {len(group['episodes'])} of its {len(records)} episodes"
+      notes.append(
+        f"To keep this file small, it holds {len(groups)} of the {len(paths)} stored "
+        f"steps{part if fits else ''}. All are in {episodes.EPISODES}/."
+      )
+      break
+  return sorted(groups, key=lambda x: x["step"]), notes
+
+
+def _coarse_to_fine(count: int) -> list[int]:
+  """All places, in an order of which every beginning is spread over the whole.
+
+  >>> _coarse_to_fine(9)
+  [8, 0, 4, 2, 6, 1, 3, 5, 7]
+  """
+  inner = sorted(range(1, count - 1), key=lambda i: -(i & -i))
+  return list(dict.fromkeys([count - 1, 0, *inner]))
+
+
+def _size(group: Record) -> int:
+  return len(htmlsafe_json_dumps(group, separators=(",", ":"))) + 1
+
+
+def _group(records: list[Record], words: Vocabulary) -> Record:
+  """A step's episodes, with the prefix that they share."""
+  step, contexts = records[0]["step"], [x for r in records for x in r["contexts"]]
+  if any(max(x["prefix"] + x["ids"], default=0) >= words.size for x in contexts):
+    raise UsageError(f"Step {step} has tokens that the run's tokenizer lacks.")
+  prefix = contexts[0]["prefix"] if contexts else []
+  shown = [
+    {name: record[name] for name in _FACTS if name in record}
+    | {
+      "turns": [{name: x[name] for name in _OF_TURN} for x in record["turns"]],
+      "contexts": [_context(x, words) for x in record["contexts"]],
+    }
+    for record in records
+  ]
+  told = list(_pieces(prefix, [Source.OBSERVATION] * len(prefix), words))
+  return {"step": step, "prefix": told, "episodes": short(shown)}
+
+
+def _context(context: Record, words: Vocabulary) -> Record:
+  """A row's text in pieces, and columns of what is known of the agent's own tokens."""
+  said = [i for i, source in enumerate(context["source"]) if source in _SAID]
+  columns = {name: context[name] for name in _OF_TOKEN} | context.get("trace", {})
+  tokens = {name: [x[i] for i in said] for name, x in columns.items()}
+  return {
+    "pieces": list(_pieces(context["ids"], context["source"], words)),
+    "tokens": tokens | {"position": [len(context["prefix"]) + i for i in said]},
+  }
+
+
+def _pieces(
+  ids: list[int], sources: list[Any], words: Vocabulary
+) -> Iterator[list[str]]:
+  """`[kind, text]` for each token of the agent's, and for each run of other tokens.
+
+  A character that is spread over several tokens is shown in the last of them.
+  """
+
+  def kind(token: tuple[int, int]) -> str:
+    if token[1] == Source.OBSERVATION and token[0] in words.special:
+      return "markup"
+    return Source(token[1]).name.lower()
+
+  decoder = codecs.getincrementaldecoder("utf-8")("replace")
+  for name, grouped in itertools.groupby(zip(ids, sources, strict=True), kind):
+    run = list(grouped)
+    texts = [decoder.decode(words.pieces[token]) for token, _ in run]
+    if run[0][1] in _SAID:
+      yield from ([name, text] for text in texts)
+    elif run[0][1] in (Source.IMAGE, Source.LATENT):
+      yield ["vectors", f"{name} x {len(run)}"]
+    else:
+      yield [name, "".join(texts)]

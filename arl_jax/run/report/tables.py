@@ -1,0 +1,93 @@
+"""The report's tables: the runs, their settings and their evaluations."""
+
+import json
+import os
+import statistics
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from arl_jax.run import config as configs
+from arl_jax.run import metrics
+from arl_jax.run.report.runs import Run
+
+Table = dict[str, list[str]]
+"""For each row's name, a cell for each run."""
+
+_RECENT = 10  # Steps.
+_LONGEST_CELL = 400
+# Of `eval.json`, what is not for reading.
+_RAW = ("format_version", "by_seed", "won")
+
+
+def overview(run: Run) -> dict[str, str]:
+  """A run in one row."""
+  config, name = run.config, metrics.headline(run.config)
+  recent = [x[name] for x in run.lines[-_RECENT:] if x.get(name) is not None]
+  done, planned = run.lines[-1]["step"] if run.lines else 0, config.train.steps
+  scored = "success" if "success" in run.result else "loss"
+  tested = dict(_figures(run.result)).get(scored)
+  if tested and run.result.get("step", done) != done:
+    tested += f" at step {run.result['step']}"
+  return {
+    "Task": os.path.basename(config.data.path or config.env.name),
+    "Model": os.path.basename(config.model.name),
+    "Method": config.algo.name,
+    "Seeds": str(config.seeds),
+    "Steps": f"{done:,}" + f" of {planned:,}" * (done < planned),
+    f"Last {_RECENT} steps": f"{name} {_cell(statistics.fmean(recent))}"
+    if recent
+    else "",
+    "Evaluation": f"{scored} {tested}" if tested else "",
+  }
+
+
+def settings(runs: Sequence[Run]) -> Table:
+  """Every setting but the folder."""
+  each = [configs.flatten(run.config) for run in runs]
+  return {name: [_text(x[name]) for x in each] for name in each[0] if name != "workdir"}
+
+
+def evaluations(runs: Sequence[Run]) -> Table:
+  """What the runs' `eval.json` say."""
+  each = [dict(_figures(_without_stored(run))) for run in runs]
+  names = [name for own in each for name, text in own.items() if text]
+  return {name: [x.get(name, "") for x in each] for name in names}
+
+
+def _without_stored(run: Run) -> dict[str, Any]:
+  """A run's result. Of a config's section, it keeps what differs from training."""
+  stored, result = configs.flatten(run.config), dict(run.result)
+  for section in configs.SECTIONS.keys() & result.keys():
+    if isinstance(result[section], dict):
+      result[section] = ", ".join(
+        f"{name} {_text(value)}"
+        for name, value in result[section].items()
+        if _text(value) != _text(stored.get(f"{section}.{name}"))
+      )
+  return result
+
+
+def _figures(result: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+  """Each figure with its interval. Long lists, such as of each task, are left out."""
+  for name, value in result.items():
+    if name in _RAW or (name.endswith("_ci") and name[:-3] in result):
+      continue
+    if len(text := _cell(value)) <= _LONGEST_CELL:
+      if isinstance(ends := result.get(f"{name}_ci"), list):
+        text += f" ({' to '.join(map(_cell, ends))})"
+      yield name, text
+
+
+def _cell(value: Any) -> str:
+  if isinstance(value, dict):
+    parts = [x for x in _figures(value) if x[1] and (x[1] != "0" or x[0].isdigit())]
+    return ", ".join(f"{'k=' * name.isdigit()}{name}: {text}" for name, text in parts)
+  if isinstance(value, float):
+    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3g}"
+  return "" if value is None else _text(value)
+
+
+def _text(value: Any) -> str:
+  if isinstance(value, str):
+    return value
+  return json.dumps(value, ensure_ascii=False, default=str)
