@@ -39,10 +39,10 @@ optim:
   b2: 0.99
   warmup_steps: 5
   schedule: linear
-  decay_steps: 80
+  decay_steps: 50
   final_fraction: 0.2
 train:
-  steps: 80
+  steps: 50
   checkpoint_every: 500
   keep_checkpoints: 1
   episodes_every: 500
