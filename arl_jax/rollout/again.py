@@ -96,7 +96,7 @@ class CompiledAgain(compiled.Rollout):
         return value if like is None else np.int32(value).reshape(like.shape)
       raise UsageError(f"It holds no given.{name} that fits this environment.")
 
-    level = np.int32(script.difficulty)
+    level: Any = np.int32(script.difficulty)
     tasks = Tasks(
       np.uint32(script.task_seed),  # type: ignore[arg-type]
       given("levels", self.difficulty) if self.env.members else level,

@@ -99,8 +99,8 @@ def _pairs(
       yield entries(None, f"context {number}'s {key!r}", wholes, key)
   for key in ("success", "difficulty", "member", "store", "task", "answer"):
     yield entries(None, repr(key), both, key)
-  for turn, turns in enumerate(zip(stored["turns"], replayed["turns"], strict=True)):
-    yield entries(turn, "the hash of the state", turns, "state")
+  for turn, pair in enumerate(zip(stored["turns"], replayed["turns"], strict=True)):
+    yield entries(turn, "the hash of the state", pair, "state")
 
 
 def _whole(context: Record) -> Record:

@@ -38,8 +38,8 @@ class _Context(_Part):
 
   @pydantic.model_validator(mode="after")
   def _aligned(self) -> Self:
-    lists = self.source, self.turn, self.log_prob, self.version, *self.trace.values()
-    if any(len(x) != len(self.ids) for x in lists):
+    lists: list[Any] = [self.source, self.turn, self.log_prob, self.version]
+    if any(len(x) != len(self.ids) for x in [*lists, *self.trace.values()]):
       raise ValueError("its lists differ in length")
     return self
 

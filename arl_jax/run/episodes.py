@@ -81,7 +81,7 @@ def as_records(
 
   records = []
   for i in range(len(trajectory.episodes.group)):
-    facts = {
+    facts: Record = {
       name: _given(x, i) if isinstance(x, dict) else x[i].tolist()
       for name, x in vars(trajectory.episodes).items()
       if x is not None

@@ -51,7 +51,8 @@ class Replayed(NamedTuple):
     """
     played = f"{_counted(self.episodes, 'episode')} and {_counted(self.turns, 'turn')}"
     if self.difference:
-      lines = [self.difference, f"Before it, {played} were as stored."]
+      before = [f"Before it, {played} were as stored."] * bool(self.episodes)
+      lines = [self.difference, *before]
     else:
       checked = "all that was checked" if self.unchecked else None
       subject = checked or "every observation, reward and ending"
@@ -142,7 +143,7 @@ class _Replay:
     if any(token >= size for ids in tokens for token in ids):
       raise UsageError(f"It has a token beyond the tokenizer's {size:,}.")
     return again.Script(
-      *(record[x] for x in ("task_seed", "seed", "difficulty", "member")),
+      **{x: record[x] for x in ("task_seed", "seed", "difficulty", "member")},
       turns=len(record["turns"]),
       ending=Ending[record["ending"].upper()],
       given=given,

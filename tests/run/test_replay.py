@@ -82,7 +82,7 @@ def test_a_changed_environment_is_found(plain, monkeypatch):
   assert found.episodes == number - 1 and record["step"] == 1
   assert found.describe().startswith(
     f"{plain}/episodes/000001.jsonl, step 1, episode {number}, turn 1: the reward "
-    "'success' differs.\n  stored:   0\n  replayed: 1\n"
+    "'success' differs.\n  stored:   0\n  replayed: 1"
   )
 
 
