@@ -188,7 +188,7 @@ class Checkpoints:
 
   def _first_whole(self, steps: list[int]) -> tuple[int, dict[int, str]]:
     """That step, and the damage of those that stand before it."""
-    damaged = {}
+    damaged: dict[int, str] = {}
     for step in steps:
       if not (finding := self._damage(step, thorough=True)):
         return step, damaged

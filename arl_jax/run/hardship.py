@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import logging
 import os
 import re
 import sys
@@ -41,7 +42,12 @@ def explained() -> Iterator[None]:
       told.add(found[1])
       print(_about_cache(found[1], str(message)), file=sys.stderr)
 
+  def is_news(record: logging.LogRecord) -> bool:
+    """Each of Orbax's threads logs a traceback of the error that is then raised."""
+    return not (record.exc_info and _explanation(record.exc_info[1]))
+
   warnings.showwarning = shorten  # type: ignore[assignment]
+  logging.getLogger("absl").addFilter(is_news)
   try:
     yield
   except UsageError:
@@ -52,6 +58,7 @@ def explained() -> Iterator[None]:
     raise UsageError(" ".join([message, *getattr(error, "__notes__", ())])) from error
   finally:
     warnings.showwarning = show
+    logging.getLogger("absl").removeFilter(is_news)
 
 
 def _explanation(error: BaseException | None) -> str:

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import gc
 import statistics
 import sys
 import time
@@ -120,7 +121,7 @@ def _train(config: Config, folder: RunFolder) -> State:
           )
       except Exception as error:
         if steps := checkpoints.steps:
-          error.add_note(f"The run is saved up to step {steps[-1]}.")
+          error.add_note(f"{folder} is saved up to step {steps[-1]}.")
         raise
       if steps_done(state) < config.train.steps:
         tell(
@@ -177,6 +178,8 @@ def _run(
       reporter.step(line, sample)
     if every and step % every == 0:
       save()
+      gc.collect()  # Drawing and saving leave megabytes in cycles, which pile up.
+      machine.release_memory()
   if checkpoints.latest != step:
     save()
   return state

@@ -111,7 +111,7 @@ class _WeightsAndBiases:
         reinit="create_new",
         name=str(folder),
         dir=folder.local,
-        settings=wandb.Settings(console="off"),
+        settings=wandb.Settings(console="off", quiet=True),
       )
     except wandb.Error as error:
       raise UsageError(

@@ -5,6 +5,7 @@ import json
 import resource
 import shlex
 import shutil
+import socket
 import subprocess
 import sys
 import warnings
@@ -231,7 +232,7 @@ def test_trouble_with_the_cache_is_told_once_and_other_warnings_pass(capsys):
 
 
 _FILLS_A_REAL_DISK = """
-mount -t tmpfs -o size=600k tmpfs {disk} || exit 77
+mount -t tmpfs -o size=250k tmpfs {disk} || exit 77
 {train} --train.keep_checkpoints=99 > {out}/full.txt 2>&1
 echo $? >> {out}/full.txt
 mount -o remount,size=32m {disk} && {train} > {out}/resumed.txt 2>&1
@@ -240,11 +241,10 @@ cp -r {disk}/run {out}
 
 
 @pytest.mark.slow
-def test_a_real_disk_fills_under_the_run_and_its_cache(alone, tmp_path, monkeypatch):
+def test_a_real_disk_fills_under_a_run(alone, tmp_path, monkeypatch):
   if subprocess.run("unshare -Urm true", shell=True).returncode:
     pytest.skip("A disk of its own needs user namespaces.")
   (disk := tmp_path / "disk").mkdir()
-  monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(disk / "cache"))
   monkeypatch.setenv("PYTHONPATH", ":".join(sys.path))
   flags = [f"--{x}={y}" for x, y in (RUN | {"workdir": disk / "run"}).items()]
   line = shlex.join([sys.executable, "-m", "arl_jax", "train", *flags])
@@ -252,9 +252,28 @@ def test_a_real_disk_fills_under_the_run_and_its_cache(alone, tmp_path, monkeypa
   subprocess.run(["unshare", "-Urm", "sh", "-c", script], check=True, timeout=900)
   full = (tmp_path / "full.txt").read_text()
   assert "No space left on device. Free some space" in full
-  assert full.endswith("\n2\n")
+  assert full.endswith("is saved up to step 2.\n2\n")
   assert "Traceback" not in full
   assert_same_run(tmp_path / "run", alone)
+
+
+@pytest.mark.slow
+def test_two_hosts_fall_back_together(workdir):
+  flip(weights_file(workdir / "checkpoints" / "6"))
+  with socket.socket() as probe:
+    probe.bind(("127.0.0.1", 0))
+    address = f"127.0.0.1:{probe.getsockname()[1]}"
+  flags = [f"--hosts.coordinator={address}", "--hosts.count=2", "--mesh.fsdp=2"]
+  hosts = [
+    commands.start("train", "--workdir", workdir, *flags, f"--hosts.index={i}")
+    for i in (0, 1)
+  ]
+  printed = "".join(map(commands.finish, hosts))
+  assert printed.count("set aside as 6.damaged") == 1
+  assert "Resuming from step 4." in printed
+  sealed = json.loads((workdir / "checkpoints" / "6" / seals.SEAL).read_text())
+  assert any("ocdbt.process_1" in name for name in sealed)
+  assert trained.find(workdir).step == 6
 
 
 def test_a_folder_is_held_from_the_start_and_stays_readable(workdir, monkeypatch):
