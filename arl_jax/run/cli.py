@@ -16,7 +16,7 @@ from absl import app, logging
 
 import arl_jax
 from arl_jax.errors import UsageError, unknown
-from arl_jax.run import flags, machine, sources
+from arl_jax.run import flags, hardship, machine, sources
 from arl_jax.run.folder import UPKEEP, RunFolder
 
 Given = dict[str, str]
@@ -199,7 +199,8 @@ def run(argv: Sequence[str]) -> int:
       owner = text.partition(":")[0]
       if name in given and words[0] not in owner.split(", "):
         raise UsageError(f"--{name} is a flag of {owner}. Leave it out of {words[0]}.")
-    return _COMMANDS[words[0]](given, *words[1:]) or 0
+    with hardship.explained():
+      return _COMMANDS[words[0]](given, *words[1:]) or 0
   except UsageError as error:
     print(f"Error: {error}", file=sys.stderr)
     return 2

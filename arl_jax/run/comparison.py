@@ -41,7 +41,8 @@ def compare(
   runs += [subjects.open_run(x, overrides | shared) for x in workdirs[1:]]
   for run in runs[1:]:
     _check_same_test(runs[0], run)
-  rows, played = [], []
+  rows: list[dict[str, Any]] = []
+  played = []
   for run in runs:
     trials, contestants, _ = subjects.of_run(run)
     played.append(own := trials.outcomes(contestants))

@@ -8,6 +8,7 @@ from arl_jax.learn.algorithm import Algorithm
 from arl_jax.learn.curriculum import Curriculum
 from arl_jax.learn.optimizer import Optimizer
 from arl_jax.run.config import Config, DemosConfig, EvalConfig
+from arl_jax.run.folder import DEMOS
 from arl_jax.wrapping import RewardConfig
 
 _WARMUP_SHARE = 0.05
@@ -60,4 +61,4 @@ def after(config: Config) -> Config:
 
 
 def _folder(config: Config) -> str:
-  return config.workdir.rstrip("/") + "/demos"
+  return config.workdir.rstrip("/") + f"/{DEMOS}"

@@ -125,11 +125,11 @@ def _play(subject: Subject) -> Result:
     trials.parts.env,
     trials.outcomes(subject.contestants),
   )
-  hosted = isinstance(env, Setting)
+  has_split = isinstance(env, Setting) or env.test_share
   result = outcomes.figures(played, trials.members) | {
     "episodes": played.won[0].size,
     "env": {"name": config.env.name, "options": config.env.options},
-    "tasks": "held out" if hosted or env.test_share else "fresh seeds",
+    "tasks": "held out" if has_split else "fresh seeds",
     "commands": config.agent.commands,
     "temperature": config.agent.temperature,
     **{x: getattr(config.eval, x) for x in ("seed", "samples", "choose")},

@@ -49,7 +49,7 @@ def of_success(won: np.ndarray) -> Interval:
   The spread between seeds widens it.
   """
   rates, rate = won.mean((0, 2)), float(won.mean())
-  trials = tasks = len(rates)
+  tasks, trials = len(rates), float(len(rates))
   if tasks > 1 and 0 < rate < 1:
     spread = max(rates.var(), rate * (1 - rate) * tasks / won.size)
     worth = tasks * rate * (1 - rate) / spread * (_Z / _student(tasks)) ** 2

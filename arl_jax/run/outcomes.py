@@ -50,9 +50,9 @@ def counted(played: Trajectory, tasks: range, choose: str) -> np.ndarray:
   Of a task's seats, which do not win or lose independently, one counts, each in turn.
   """
   groups = len(played.prefixes.length)
-  seats, places = groups // len(tasks), np.arange(len(played.episodes.turns))
+  places = np.arange(len(played.episodes.turns)).reshape(groups, -1)
+  seats = groups // len(tasks)
   group = np.arange(len(tasks)) * seats + np.array(tasks) % seats
-  places = places.reshape(groups, -1)
   if choose == "all":
     return places[group]
   best = np.reshape(played.returns, places.shape).argmax(1)
@@ -70,11 +70,10 @@ def of_batch(played: Trajectory, tasks: range, choose: str) -> Outcomes:
   spent |= {f"cost/{name}": x for name, x in turns.costs.items()}
   payers = len(episodes.turns) if choose == "all" else groups
   payer = chosen // (len(episodes.turns) // payers)
-  return Outcomes(
-    *(np.asarray(x)[chosen] for x in (episodes.task, episodes.ending, episodes.member)),
-    {name: np.asarray(x)[chosen] for name, x in rewards.items()}
-    | {name: np.reshape(x, (payers, -1)).sum(1)[payer] for name, x in spent.items()},
-  )
+  own = episodes.task, episodes.ending, episodes.member, rewards
+  found = Outcomes(*jax.tree.map(lambda x: np.asarray(x)[chosen], own))
+  paid = {name: np.reshape(x, (payers, -1)).sum(1)[payer] for name, x in spent.items()}
+  return found._replace(amounts=found.amounts | paid)
 
 
 def figures(outcomes: Outcomes, members: Sequence[str]) -> dict[str, Any]:
