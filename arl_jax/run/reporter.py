@@ -15,7 +15,7 @@ from arl_jax.run.monitors import Monitors
 from arl_jax.text.chat import Chat
 from arl_jax.trajectory import Trajectory
 
-EPISODES, CURVE = "episodes", "curve.png"
+CURVE = "curve.png"
 
 
 # Ctrl-C also ends a `tee` that the output is piped to, and the run must still save.
@@ -37,7 +37,7 @@ class Reporter:
     self._folder, self._config, self._chat = folder, config, chat
     self._bar: tqdm.tqdm | None = None
     self._step, self._skipped = start, 0
-    for path in (folder.local / EPISODES).glob("*.jsonl"):
+    for path in (folder.local / episodes.EPISODES).glob("*.jsonl"):
       if path.stem.isdigit() and int(path.stem) > start:
         path.unlink()
     earlier = metrics.read(folder, start)
@@ -74,7 +74,7 @@ class Reporter:
     if sample is not None and every and (step == 1 or step % every == 0):
       records = episodes.as_records(sample, step, self._chat, self._config.agent)
       text = "".join(json.dumps(record) + "\n" for record in records)
-      self._folder.write(f"{EPISODES}/{step:06}.jsonl", text.encode())
+      self._folder.write(f"{episodes.EPISODES}/{step:06}.jsonl", text.encode())
       say(episodes.transcript(records[0], self._chat))
 
   def flush(self) -> None:
