@@ -21,10 +21,10 @@ optim:
   b2: 0.99
   warmup_steps: 5
   schedule: linear
-  decay_steps: 300
+  decay_steps: 200
   final_fraction: 0.2
 train:
-  steps: 300
+  steps: 200
   checkpoint_every: 500
   keep_checkpoints: 1
   episodes_every: 500

@@ -25,10 +25,10 @@ optim:
   b2: 0.99
   warmup_steps: 5
   schedule: linear
-  decay_steps: 200
+  decay_steps: 120
   final_fraction: 0.2
 train:
-  steps: 200
+  steps: 120
   checkpoint_every: 500
   keep_checkpoints: 1
   episodes_every: 500

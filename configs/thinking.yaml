@@ -18,9 +18,7 @@ data:
   thinking_share: 0.5
 agent:
   thought_tokens: 7
-  thought_end: '
-
-    '
+  thought_end: "\n"
 reward:
   token_cost: 0.02
 rollout:
@@ -34,10 +32,10 @@ optim:
   b2: 0.99
   warmup_steps: 5
   schedule: linear
-  decay_steps: 150
+  decay_steps: 80
   final_fraction: 0.2
 train:
-  steps: 150
+  steps: 80
   checkpoint_every: 500
   keep_checkpoints: 1
   episodes_every: 500

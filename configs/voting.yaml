@@ -32,10 +32,10 @@ optim:
   b2: 0.99
   warmup_steps: 5
   schedule: linear
-  decay_steps: 100
+  decay_steps: 50
   final_fraction: 0.2
 train:
-  steps: 100
+  steps: 50
   checkpoint_every: 500
   keep_checkpoints: 1
   episodes_every: 500
