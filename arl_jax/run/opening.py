@@ -10,6 +10,7 @@ from jax.sharding import Mesh
 
 from arl_jax import imports, models
 from arl_jax.errors import UsageError
+from arl_jax.learn import judging
 from arl_jax.learn.origin import Loader
 from arl_jax.models import adoption, hub
 from arl_jax.models.interface import Params
@@ -24,7 +25,6 @@ TINY, BUILTIN = "tiny", "builtin"
 _SAVED_TOKENIZER = "tokenizer"
 # ASCII's substitute character, which text does not use, marks the tiny model's images.
 _SUBSTITUTE = "\x1a"
-_WITHOUT_VALUE_HEAD = ("teacher", "opponent")
 
 
 class Opened(NamedTuple):
@@ -97,7 +97,7 @@ def aide(
   if saved:
     return Opened(models.pretrained(saved / role, random_weights=True))
   run = trained.find(name) if is_run(name) else None
-  if role not in _WITHOUT_VALUE_HEAD and (run is None or run.config.algo.loss != role):
+  if role in judging.ROLES and (run is None or run.config.algo.loss != role):
     raise UsageError(
       f"algo.{role} must be the folder of a run with --algo.name={role}, and {name} is "
       "not."
