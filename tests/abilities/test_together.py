@@ -81,7 +81,7 @@ def test_a_frozen_opponent_stays_as_it_was_and_another_can_be_tried(tmp_path):
 
   old = train("old", {})
   new = train("new", {"opponent.name": tmp_path / "old", "seed": 1})
-  agents.assert_trees_close(new.aides["opponent"], old.weights, 0)
+  agents.assert_trees_close(new.aides["opponent"]["model"], old.weights["model"], 0)
   for folder, opponent in ("new", "old"), ("old", "new"):
     result = arl_jax.evaluate(tmp_path / folder, {"opponent.name": tmp_path / opponent})
     assert result["first/success"] == result["success"]
