@@ -362,6 +362,12 @@ class TextEnv(environment.Environment, abc.ABC):
       {name: jnp.where(acted, jnp.float32(x), 0.0) for name, x in amounts.items()}
       for amounts in (_components(outcome), calls | dict(outcome.costs or {}))
     )
+    for name, x in rewards.items():
+      if x.shape not in ((), (len(self.seats),)):
+        raise UsageError(
+          f"The shape or dtype of the reward {name!r} is {x.dtype}{list(x.shape)}. "
+          "Give one number, or with seats one for each."
+        )
     if self.seats:
       rewards = {x: jnp.broadcast_to(y, len(self.seats)) for x, y in rewards.items()}
     mover = self.scene(state.world).seat

@@ -1,6 +1,6 @@
 """Brings a hosted environment's images to the size that the agent is shown."""
 
-import numpy as np
+from typing import Any
 
 from arl_jax.abilities import VisionConfig
 from arl_jax.errors import UsageError
@@ -15,9 +15,10 @@ class Sighted(Wrapper):
     super().__init__(env)
     self._settings = settings
 
-  def image(self) -> np.ndarray | None:
+  def image(self) -> Any:
     """`[size, size, 3]` uint8, or `None` for a message without one."""
-    from PIL import Image  # Most workers never need it.
+    import numpy as np  # Most workers never need these.
+    from PIL import Image
 
     if (image := super().image()) is None:
       return None

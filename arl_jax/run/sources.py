@@ -159,7 +159,7 @@ def unknown_setting(kind: str, name: str, *others: str) -> UsageError:
   """An error that offers the nearest field, also for a name without its section."""
   last = name.rpartition(".")[2]
   homes = [field for field in FIELDS if field.rpartition(".")[2] == last]
-  if name.startswith("env.") and not homes:
+  if name.startswith("env."):
     error = unknown(kind, name, ["env.name", OPTIONS])
     return UsageError(f"{error} An environment's own setting is {OPTIONS}.{last}.")
   if len(homes) == 1:

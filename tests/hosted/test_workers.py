@@ -36,7 +36,8 @@ def gone(pid):
   """Whether a process ends soon. A zombie that waits for init has ended."""
   for _ in range(3000):
     try:
-      if ") Z " in pathlib.Path(f"/proc/{pid}/stat").read_text():
+      status = pathlib.Path(f"/proc/{pid}/status").read_text()
+      if "(zombie)" in status and "Threads:\t1\n" in status:  # Others hold its files.
         return True
     except OSError:
       return True
