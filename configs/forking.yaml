@@ -17,7 +17,7 @@ demos:
   optimizer: muon
   learning_rate: 0.006
 rollout:
-  groups: 16
+  groups: 8
   group_size: 2
 algo:
   name: vineppo
