@@ -143,10 +143,10 @@ def voting(train: Train) -> Table:
 
 
 def thinking(train: Train) -> Table:
-  """All start from one model, which thinks on a random half of the sums."""
+  """Those that can think start from one model, which does on half of the sums."""
   arm = train("cost 0.02", "thinking")
   arms = {
-    "never thinks": train("never", "thinking", **arm.start, agent__thought_tokens=1),
+    "cannot think": train("plain", "thinking", agent__thought_tokens=0),
     "a token costs 0.15": train(
       "cost 0.15", "thinking", **arm.start, reward__token_cost=0.15
     ),
@@ -156,9 +156,10 @@ def thinking(train: Train) -> Table:
   table = [["Agent", "Success", "Tokens", *(f"Tokens, {n} digits" for n in digits)]]
   table[0].append("Cost of RL")
   for name, x in arms.items():
-    each = [x.tried(env__options={"fewest": n, "difficulty": n}) for n in digits]
+    sizes = digits if x.config.agent.thought_tokens else ()
+    each = [x.tried(env__options={"fewest": n, "difficulty": n}) for n in sizes]
     tokens = [runs.mean(runs.by_seed(y, "sampled_tokens")) for y in (x.tried(), *each)]
-    table.append([name, success(x.tried()), *tokens, x.cost])
+    table.append([name, success(x.tried()), *[*tokens, "", ""][:3], x.cost])
   return table
 
 
