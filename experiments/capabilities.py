@@ -164,25 +164,17 @@ def thinking(train: Train) -> Table:
 
 
 def self_play(train: Train) -> Table:
-  """Games lost to a perfect player. The plain agent moves second, against chance."""
-  untrained = train("untrained", "self_play", train__steps=0)
-  own = train("self", "self_play")
-  other = {"opponent__name": untrained.folder, "opponent__seat": 0}
-  plain = train("plain", "self_play", **other)
-  table = [["Agent", "Temperature", "Lost, moving first", "Lost, moving second"]]
-  table[0].append("Cost of RL")
-  for name, arm, temperature in [
-    ("self-play", own, 0.02),
-    ("self-play", own, 1.0),
-    ("against an untrained model", plain, 0.02),
-  ]:
+  """Games lost to a perfect player, with the likeliest moves and as in training."""
+  arm, table = train("self", "self_play"), []
+  for temperature in 0.02, 1.0:
     perfect = {"opponent__name": "scripted", "agent__temperature": temperature}
     lost = [
       1 - runs.by_seed(arm.tried(**perfect, opponent__seat=seat), "success")
       for seat in (1, 0)
     ]
-    table.append([name, str(temperature), *(runs.mean(x, 3) for x in lost), arm.cost])
-  return table
+    table.append([str(temperature), *(runs.mean(x, 3) for x in lost), arm.cost])
+  header = ["Temperature", "Lost, moving first", "Lost, moving second", "Cost of RL"]
+  return [header, *table]
 
 
 def relay(train: Train) -> Table:
