@@ -7,13 +7,13 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-  from arl_jax.run.assembly import build
-  from arl_jax.run.comparison import compare
-  from arl_jax.run.config import Config
-  from arl_jax.run.evaluation import evaluate
-  from arl_jax.run.exporting import export
-  from arl_jax.run.loop import train
-  from arl_jax.run.sources import load_config
+  from arl_jax.run.building.assembly import build
+  from arl_jax.run.commands.exporting import export
+  from arl_jax.run.configuration.config import Config
+  from arl_jax.run.configuration.sources import load_config
+  from arl_jax.run.evaluating.comparison import compare
+  from arl_jax.run.evaluating.evaluation import evaluate
+  from arl_jax.run.training.loop import train
 
 from arl_jax.errors import UsageError
 
@@ -30,13 +30,13 @@ __all__ = [
 ]
 
 _HOMES = {
-  "Config": "run.config",
-  "build": "run.assembly",
-  "compare": "run.comparison",
-  "evaluate": "run.evaluation",
-  "export": "run.exporting",
-  "load_config": "run.sources",
-  "train": "run.loop",
+  "Config": "run.configuration.config",
+  "build": "run.building.assembly",
+  "compare": "run.evaluating.comparison",
+  "evaluate": "run.evaluating.evaluation",
+  "export": "run.commands.exporting",
+  "load_config": "run.configuration.sources",
+  "train": "run.training.loop",
 }
 _MODULES = (
   "advantages",

@@ -103,7 +103,7 @@ def score(run: str, messages: Messages) -> float:
 
 def answer(request: Request) -> Any:
   """Serves a request in this process. The first one for a model loads it."""
-  return importlib.import_module("arl_jax.run.local_models").answer(request)
+  return importlib.import_module("arl_jax.run.building.local_models").answer(request)
 
 
 def route(handler: Callable[[Request], Any] | None) -> None:

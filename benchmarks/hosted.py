@@ -18,7 +18,7 @@ import jax
 from absl import app, flags, logging
 
 import arl_jax
-from arl_jax.run.program import Program
+from arl_jax.run.training.program import Program
 from experiments import runs
 
 _TURNS, _WARM_UP = 4, 4

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from absl import app, flags
 
-from arl_jax.run import machine
+from arl_jax.run.system import machine
 
 _OUT = flags.DEFINE_string("out", None, "The JSON file to write.", required=True)
 

@@ -12,7 +12,7 @@ from typing import Any
 from absl import app, flags, logging
 
 from arl_jax.learn.methods import ONLINE
-from arl_jax.run import curve
+from arl_jax.run.training import curve
 from experiments import runs
 
 _TASKS: dict[str, dict[str, Any]] = {

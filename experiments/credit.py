@@ -25,7 +25,7 @@ from arl_jax.envs.frozenlake import Lake
 from arl_jax.learn import credit
 from arl_jax.learn.algorithm import Algorithm
 from arl_jax.policy.context import blank_tokens
-from arl_jax.run import intervals
+from arl_jax.run.evaluating import intervals
 from arl_jax.trajectory import Episodes, Prefixes, Rows, Source, Trajectory, Turns
 from experiments import runs
 

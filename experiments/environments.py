@@ -16,7 +16,8 @@ from absl import app, flags, logging
 
 import arl_jax
 from arl_jax.envs import scripted
-from arl_jax.run import assembly, curve
+from arl_jax.run.building import assembly
+from arl_jax.run.training import curve
 from experiments import runs
 
 _PRESETS = (

@@ -17,7 +17,7 @@ from arl_jax import envs
 from arl_jax.envs import scripted
 from arl_jax.envs.last_word import LastWord
 from arl_jax.envs.scripted import Played
-from arl_jax.run import episode_export
+from arl_jax.run.commands import episode_export
 
 _EPISODES = 12_000
 _MOST_LINES = 1200

@@ -14,7 +14,7 @@ from absl import app, flags, logging
 from matplotlib.figure import Figure
 
 import arl_jax
-from arl_jax.run import curve, monitors
+from arl_jax.run.training import curve, monitors
 from experiments import runs
 
 _OUT = flags.DEFINE_string("out", None, "A folder for the runs.", required=True)

@@ -11,7 +11,8 @@ import pathlib
 import numpy as np
 from absl import app, flags, logging
 
-from arl_jax.run import curve, intervals
+from arl_jax.run.evaluating import intervals
+from arl_jax.run.training import curve
 from experiments import runs
 
 _WINDOW = 5

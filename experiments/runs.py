@@ -13,7 +13,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 import arl_jax
-from arl_jax.run import intervals
+from arl_jax.run.evaluating import intervals
 
 
 def evaluated(

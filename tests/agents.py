@@ -15,7 +15,7 @@ from arl_jax.envs import scripted
 from arl_jax.learn import learner as learners
 from arl_jax.models import attention
 from arl_jax.rollout.hosted import finished
-from arl_jax.run.program import Program
+from arl_jax.run.training.program import Program
 from arl_jax.trajectory import Support
 
 

@@ -10,8 +10,9 @@ import arl_jax
 from arl_jax import models
 from arl_jax.learn import groups
 from arl_jax.learn.hosted import HostedLearner
-from arl_jax.run import assembly, episodes
-from arl_jax.run.folder import MODEL, RunFolder
+from arl_jax.run.building import assembly
+from arl_jax.run.storage import episodes
+from arl_jax.run.storage.folder import MODEL, RunFolder
 
 _SMALL = {"rollout.groups": 1, "rollout.group_size": 4}
 _SMALL |= {"model.width": 16, "model.layers": 1}

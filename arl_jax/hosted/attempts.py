@@ -11,7 +11,7 @@ FAILED, AGAIN, RETRY = "You failed. Reflect, and retry.", "Start again.", "retry
 
 
 class Attempts(Wrapper):
-  """The rules of `arl_jax.envs.attempts`, for an environment in Python.
+  """The rules of `arl_jax.envs.wrappers.attempts`, for an environment in Python.
 
   Where commands are free, all of the reply to a failure is the reflection.
   """

@@ -64,7 +64,7 @@ def habit(
 
 
 class Stored(Wrapper):
-  """The rules of `arl_jax.envs.stored`, for an environment in Python.
+  """The rules of `arl_jax.envs.wrappers.stored`, for an environment in Python.
 
   An agent with free commands can also store its own words: `write KEY: TEXT`.
   """

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 
 from arl_jax import sharding
 from arl_jax.abilities import PLAIN, SELF, Abilities
-from arl_jax.envs import proposing
 from arl_jax.envs.base import EnvState, TextEnv
+from arl_jax.envs.wrappers import proposing
 from arl_jax.models.interface import Params
 from arl_jax.policy.context import Record, padding
 from arl_jax.policy.policy import Policy

@@ -16,8 +16,9 @@ from absl import app, logging
 
 import arl_jax
 from arl_jax.errors import UsageError, unknown
-from arl_jax.run import flags, hardship, machine, sources
-from arl_jax.run.folder import UPKEEP, RunFolder
+from arl_jax.run.configuration import flags, sources
+from arl_jax.run.storage.folder import UPKEEP, RunFolder
+from arl_jax.run.system import hardship, machine
 
 Given = dict[str, str]
 
@@ -39,7 +40,7 @@ def _train(given: Given) -> None:
   machine.prepare(config)
   if dry_run:
     machine.simulate(config)
-    from arl_jax.run import dry_run as estimates
+    from arl_jax.run.training import dry_run as estimates
 
     print(estimates.describe(config))
   else:
@@ -57,7 +58,7 @@ def _eval(given: Given) -> None:
   else:
     _join_run(given)
     result = arl_jax.evaluate(workdir, given)
-  from arl_jax.run import evaluation
+  from arl_jax.run.evaluating import evaluation
 
   if machine.is_leader():
     print(evaluation.describe(result))
@@ -69,7 +70,7 @@ def _compare(given: Given, *runs: str) -> None:
   """Tests the runs RUN RUN... on the same tasks, and compares each with the first."""
   out, workdirs = given.pop("out", ""), _named(given, runs)
   _join_run(given | {"workdir": workdirs[0]})
-  from arl_jax.run import comparison
+  from arl_jax.run.evaluating import comparison
 
   rows = comparison.compare(workdirs, given)
   if machine.is_leader():
@@ -92,7 +93,7 @@ def _report(given: Given, *runs: str) -> None:
 def _replay(given: Given) -> int:
   """Plays a run's stored episodes again, and fails if anything differs."""
   workdir = _join_run(given)
-  from arl_jax.run import replaying
+  from arl_jax.run.commands import replaying
 
   replayed = replaying.replay(workdir, given)
   print(replayed.describe())
@@ -103,7 +104,7 @@ def _export(given: Given) -> None:
   """Writes a run's model to --out, for transformers; or else its --episodes."""
   out, adapter_only = given.pop("out", ""), given.pop("adapter_only", "") == "True"
   if "episodes" in given:
-    from arl_jax.run import episode_export
+    from arl_jax.run.commands import episode_export
 
     count = episode_export.export(given.get("workdir", ""), out, given["episodes"])
     print(f"Exported {count} episodes to {out}.")
@@ -119,14 +120,14 @@ def _play(given: Given) -> None:
   if "workdir" not in given:
     source, player = given.pop("config", None), given.pop("player", "person")
     config = sources.load_config(source, given)
-    from arl_jax.run import playing
+    from arl_jax.run.commands import playing
 
     playing.play(config, player)
   elif {"config", "player"} & given.keys():
     raise UsageError("A run has its own config and player. Give them or --workdir.")
   else:
     workdir = _join_run(given)
-    from arl_jax.run import playing
+    from arl_jax.run.commands import playing
 
     playing.watch(workdir, given)
 

@@ -13,10 +13,11 @@ import arl_jax
 from arl_jax import envs
 from arl_jax.abilities import MemoryConfig
 from arl_jax.envs import scripted
-from arl_jax.envs.stored import Stored
+from arl_jax.envs.wrappers.stored import Stored
 from arl_jax.hosted import scripted as hosted_scripted
 from arl_jax.hosted import stored
-from arl_jax.run import assembly, demos
+from arl_jax.run.building import assembly
+from arl_jax.run.training import demos
 from arl_jax.suite.guess import HostedGuess
 from arl_jax.trajectory import Source
 

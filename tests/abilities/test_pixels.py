@@ -8,7 +8,7 @@ import numpy as np
 
 from arl_jax import envs
 from arl_jax.abilities import VisionConfig
-from arl_jax.envs.pixels import Pixels
+from arl_jax.envs.wrappers.pixels import Pixels
 from arl_jax.trajectory import Source
 
 COLOURS = {"_": (255, 255, 255), "H": (0, 0, 0), "G": (0, 200, 0), "P": (255, 0, 0)}

@@ -6,8 +6,8 @@ import python_envs
 
 from arl_jax import envs
 from arl_jax.abilities import MemoryConfig, ReflectionConfig
-from arl_jax.envs.attempts import Attempts
-from arl_jax.envs.stored import Stored
+from arl_jax.envs.wrappers.attempts import Attempts
+from arl_jax.envs.wrappers.stored import Stored
 from arl_jax.hosted import attempts, scripted
 from arl_jax.trajectory import Ending
 

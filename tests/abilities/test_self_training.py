@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from arl_jax.learn import voting
-from arl_jax.run import outcomes
+from arl_jax.run.evaluating import outcomes
 from arl_jax.trajectory import Ending
 
 SIGNS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}

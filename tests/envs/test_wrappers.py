@@ -7,9 +7,10 @@ import pytest
 
 import arl_jax
 from arl_jax import envs
-from arl_jax.envs import Integer, Outcome, Template, perturbed, scripted
+from arl_jax.envs import Integer, Outcome, Template, scripted
+from arl_jax.envs.wrappers import perturbed
 from arl_jax.errors import UsageError
-from arl_jax.run import assembly
+from arl_jax.run.building import assembly
 from arl_jax.testing import check_env
 from arl_jax.trajectory import Ending
 

@@ -24,7 +24,8 @@ from arl_jax.errors import InfrastructureError, UsageError
 from arl_jax.graders.models import judge, reward_model
 from arl_jax.learn.scoring import Scorer
 from arl_jax.models import attention
-from arl_jax.run import assembly, local_models, trained
+from arl_jax.run.building import assembly, local_models
+from arl_jax.run.storage import trained
 from arl_jax.text import tokenizers
 
 pytestmark = pytest.mark.xdist_group("judges")
@@ -362,7 +363,7 @@ _ONE_HOST_CONSULTS = """
 import jax
 from arl_jax.graders.models import reward_model
 from arl_jax import consult
-from arl_jax.run.checkpoints import Checkpoints
+from arl_jax.run.storage.checkpoints import Checkpoints
 
 def save(*arguments, original=Checkpoints.save):
   if jax.process_index() == 1:

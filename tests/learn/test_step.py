@@ -14,7 +14,7 @@ import arl_jax
 from arl_jax.learn import chunked
 from arl_jax.learn.scoring import head_chunk
 from arl_jax.policy.distribution import Distribution
-from arl_jax.run.program import Program
+from arl_jax.run.training.program import Program
 from arl_jax.trajectory import Allowed
 
 MESH = {"mesh.data": 2, "mesh.fsdp": 2, "mesh.tensor": 2}

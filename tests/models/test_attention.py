@@ -11,7 +11,7 @@ import pytest
 from arl_jax import sharding
 from arl_jax.models import attention, fused, products
 from arl_jax.models.attention import KeyValues
-from arl_jax.run import machine
+from arl_jax.run.system import machine
 
 
 def inputs(dtype=np.float32, n=5):

@@ -9,8 +9,8 @@ import pytest
 from arl_jax import models, sharding
 from arl_jax.errors import UsageError
 from arl_jax.models import Options, adoption, attention, products
-from arl_jax.run import opening
-from arl_jax.run.config import ModelConfig
+from arl_jax.run.building import opening
+from arl_jax.run.configuration.config import ModelConfig
 from arl_jax.text import tokenizers
 from arl_jax.text.vocabulary import Vocabulary
 

@@ -14,8 +14,9 @@ import pathlib
 import arl_jax
 from arl_jax.envs import registry
 from arl_jax.learn.methods import METHODS
-from arl_jax.run import cli, flags, sources
-from arl_jax.run.config import FIELDS
+from arl_jax.run import cli
+from arl_jax.run.configuration import flags, sources
+from arl_jax.run.configuration.config import FIELDS
 
 PINNED = pathlib.Path(__file__).with_name("public.txt")
 # Users make these and hand them on. Their methods are for the library.

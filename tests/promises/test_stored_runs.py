@@ -20,7 +20,8 @@ import numpy as np
 import pytest
 
 import arl_jax
-from arl_jax.run import cli, sources
+from arl_jax.run import cli
+from arl_jax.run.configuration import sources
 
 RUNS = pathlib.Path(__file__).with_name("runs")
 

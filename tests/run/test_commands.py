@@ -15,8 +15,12 @@ import pytest
 from etils import epath
 
 import arl_jax
-from arl_jax.run import assembly, cli, dry_run, episodes, intervals, reporter, trained
-from arl_jax.run.folder import RunFolder
+from arl_jax.run import cli
+from arl_jax.run.building import assembly
+from arl_jax.run.evaluating import intervals
+from arl_jax.run.storage import episodes, trained
+from arl_jax.run.storage.folder import RunFolder
+from arl_jax.run.training import dry_run, reporter
 
 pytestmark = pytest.mark.xdist_group("commands")
 

@@ -7,9 +7,9 @@ import yaml
 
 import arl_jax
 from arl_jax import UsageError
-from arl_jax.run import config as configs
-from arl_jax.run import flags, sources
-from arl_jax.run.folder import RunFolder
+from arl_jax.run.configuration import config as configs
+from arl_jax.run.configuration import flags, sources
+from arl_jax.run.storage.folder import RunFolder
 
 
 def load(tmp_path, text, overrides=None):

@@ -14,8 +14,9 @@ import stored_runs
 import arl_jax
 from arl_jax.errors import UsageError
 from arl_jax.policy.config import AgentConfig
-from arl_jax.run import conversation, episode_export, episodes
-from arl_jax.run.folder import RunFolder
+from arl_jax.run.commands import episode_export
+from arl_jax.run.storage import conversation, episodes
+from arl_jax.run.storage.folder import RunFolder
 from arl_jax.text.chat import Chat
 from arl_jax.text.framing import Framing
 from arl_jax.text.vocabulary import Vocabulary

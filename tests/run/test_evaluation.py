@@ -10,7 +10,8 @@ import pytest
 from scipy import stats
 
 import arl_jax
-from arl_jax.run import cli, intervals, outcomes, subjects
+from arl_jax.run import cli
+from arl_jax.run.evaluating import intervals, outcomes, subjects
 
 TRIALS = 3000
 

@@ -20,9 +20,11 @@ from etils import epath
 
 import arl_jax
 from arl_jax import UsageError
-from arl_jax.run import hardship, loop, memory, metrics, reporter, seals, trained
-from arl_jax.run.checkpoints import Checkpoints
-from arl_jax.run.folder import RunFolder
+from arl_jax.run.storage import metrics, seals, trained
+from arl_jax.run.storage.checkpoints import Checkpoints
+from arl_jax.run.storage.folder import RunFolder
+from arl_jax.run.system import hardship, memory
+from arl_jax.run.training import loop, reporter
 
 RUN = {
   "model.name": "agents:Bigram",

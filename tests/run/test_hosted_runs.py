@@ -15,8 +15,9 @@ import pytest
 
 import arl_jax
 from arl_jax import UsageError
-from arl_jax.run import assembly, cli
-from arl_jax.run.program import Program
+from arl_jax.run import cli
+from arl_jax.run.building import assembly
+from arl_jax.run.training.program import Program
 
 pytestmark = pytest.mark.xdist_group("hosted_runs")
 

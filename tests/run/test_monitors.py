@@ -9,8 +9,8 @@ import pytest
 
 import arl_jax
 from arl_jax.learn import summary
-from arl_jax.run import monitors, reporter
-from arl_jax.run.folder import RunFolder
+from arl_jax.run.storage.folder import RunFolder
+from arl_jax.run.training import monitors, reporter
 from arl_jax.trajectory import Ending, Source, Support
 
 STEADY = {

@@ -10,8 +10,9 @@ from arl_jax.data import order
 from arl_jax.envs import guess
 from arl_jax.errors import UsageError
 from arl_jax.rollout import hosted
-from arl_jax.run import episodes, replaying
-from arl_jax.run.folder import RunFolder
+from arl_jax.run.commands import replaying
+from arl_jax.run.storage import episodes
+from arl_jax.run.storage.folder import RunFolder
 
 ACTING = {"env.name": "python_envs:Acting", "rollout.step_timeout": 3}
 STORE = {"memory.slots": 2, "memory.keys": ["Ann", "Ben"]}

@@ -11,9 +11,11 @@ import pytest
 
 import arl_jax
 from arl_jax import UsageError
-from arl_jax.run import assembly, episodes, opening, report
-from arl_jax.run.folder import RunFolder
+from arl_jax.run import report
+from arl_jax.run.building import assembly, opening
 from arl_jax.run.report import charts, page
+from arl_jax.run.storage import episodes
+from arl_jax.run.storage.folder import RunFolder
 from arl_jax.trajectory import Source
 
 pytestmark = pytest.mark.xdist_group("report")

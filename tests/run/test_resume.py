@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 
 import arl_jax
-from arl_jax.run import assembly
-from arl_jax.run.checkpoints import Checkpoints
-from arl_jax.run.folder import RunFolder
+from arl_jax.run.building import assembly
+from arl_jax.run.storage.checkpoints import Checkpoints
+from arl_jax.run.storage.folder import RunFolder
 
 STEPS = 40
 RUN = [

@@ -12,7 +12,8 @@ import pytest
 import arl_jax
 from arl_jax import envs, models, testing
 from arl_jax.models import adoption, attention
-from arl_jax.run import assembly, trained
+from arl_jax.run.building import assembly
+from arl_jax.run.storage import trained
 
 pytestmark = pytest.mark.xdist_group("stages")
 

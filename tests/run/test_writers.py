@@ -8,8 +8,9 @@ import pytest
 from tensorboardX.proto import event_pb2
 
 import arl_jax
-from arl_jax.run import curve, metrics, writers
-from arl_jax.run.folder import RunFolder
+from arl_jax.run.storage import metrics
+from arl_jax.run.storage.folder import RunFolder
+from arl_jax.run.training import curve, writers
 
 LINES = [
   {"step": 1, "success": 0.25, "loss": None},

@@ -7,10 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from arl_jax.run import curve, intervals, metrics
-from arl_jax.run.monitors import Alarm
+from arl_jax.run.evaluating import intervals
 from arl_jax.run.report.rounding import short
 from arl_jax.run.report.runs import Run
+from arl_jax.run.storage import metrics
+from arl_jax.run.training import curve
+from arl_jax.run.training.monitors import Alarm
 
 Figure = dict[str, Any]
 """A `title`, with Plotly's `data` and `layout`."""

@@ -11,8 +11,8 @@ import plotly.offline
 from etils import epath
 
 from arl_jax.errors import UsageError
-from arl_jax.run import monitors
 from arl_jax.run.report import charts, runs, samples, tables
+from arl_jax.run.training import monitors
 
 REPORT = "report.html"
 EPISODE_BYTES = 16_000_000

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from arl_jax.errors import UsageError
-from arl_jax.run import evaluation, metrics
-from arl_jax.run.config import Config
-from arl_jax.run.folder import CHECKPOINTS, RunFolder
+from arl_jax.run.configuration.config import Config
+from arl_jax.run.evaluating import evaluation
+from arl_jax.run.storage import metrics
+from arl_jax.run.storage.folder import CHECKPOINTS, RunFolder
 
 # Told apart with the common kinds of colour blindness, as far as eight can be.
 _COLOURS = (

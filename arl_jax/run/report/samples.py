@@ -8,11 +8,12 @@ from typing import Any
 from jinja2.utils import htmlsafe_json_dumps
 
 from arl_jax.errors import UsageError
-from arl_jax.run import episodes, opening
-from arl_jax.run.episodes import Record
-from arl_jax.run.folder import MODEL
+from arl_jax.run.building import opening
 from arl_jax.run.report.rounding import short
 from arl_jax.run.report.runs import Run
+from arl_jax.run.storage import episodes
+from arl_jax.run.storage.episodes import Record
+from arl_jax.run.storage.folder import MODEL
 from arl_jax.text.vocabulary import Vocabulary
 from arl_jax.trajectory import Source
 

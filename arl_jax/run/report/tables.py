@@ -6,9 +6,9 @@ import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from arl_jax.run import config as configs
-from arl_jax.run import metrics
+from arl_jax.run.configuration import config as configs
 from arl_jax.run.report.runs import Run
+from arl_jax.run.storage import metrics
 
 Table = dict[str, list[str]]
 """For each row's name, a cell for each run."""

@@ -1,0 +1,1 @@
+"""Compiled environments that are made from another one."""

@@ -1,0 +1,1 @@
+"""From a config to models, environments, rollouts and learners."""

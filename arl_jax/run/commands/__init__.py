@@ -1,0 +1,1 @@
+"""`play`, `replay` and `export`."""

@@ -1,0 +1,67 @@
+"""Writes a run's model for transformers."""
+
+import os
+import pathlib
+from collections.abc import Mapping
+from typing import Any
+
+from arl_jax import models
+from arl_jax.errors import UsageError
+from arl_jax.models import saving
+from arl_jax.run.building import assembly, opening
+from arl_jax.run.storage import trained
+from arl_jax.run.storage.folder import is_run
+from arl_jax.run.system import machine
+
+
+def export(
+  workdir: str | os.PathLike[str],
+  out: str | os.PathLike[str],
+  overrides: Mapping[str, Any] | None = None,
+  *,
+  adapter_only: bool = False,
+) -> int:
+  """Writes a checkpoint's weights and the tokenizer, for transformers to load.
+
+  Args:
+    workdir: A run's folder.
+    out: The folder to write, on a local or mounted disk.
+    overrides: Changes to the run's settings, such as `eval.checkpoint`.
+    adapter_only: Whether to write only the LoRA adapters, in PEFT's format.
+
+  Returns:
+    The checkpoint's step.
+  """
+  if not os.fspath(out) or "://" in os.fspath(out):
+    raise UsageError("Name a local folder to write, as in --out=exported.")
+  run = trained.open_run(workdir, overrides or {})
+  if run.config.algo.is_offline and run.config.algo.has_critic:
+    raise UsageError(
+      "This run is a reward model, and an export would lack its score. Use the run "
+      f"itself, as in --algo.{run.config.algo.loss}={run.folder}."
+    )
+  policy = assembly.parts(run.config, run.saved).origin.policy
+  model, settings = policy.model, run.config.model
+  if not isinstance(model, models.Decoder):
+    raise UsageError(
+      f"Only the built-in decoder has a transformers format, and this run trained "
+      f"{settings.name}. Take its weights from the state that arl_jax.train returns."
+    )
+  model.stop_ids = tuple(policy.actions.chat.stop_ids)  # As it was trained.
+  from_scratch = settings.name == opening.TINY or settings.random_weights
+  has_base = not (from_scratch or run.config.demos.steps or is_run(settings.name))
+  weights = run.weights(model, policy.mesh)[run.config.eval.member]
+  models.export(
+    model,
+    weights["model"],
+    out,
+    adapter_only=adapter_only,
+    base_name=settings.name if has_base else None,
+  )
+  if machine.is_leader():
+    words, folder = policy.actions.chat.vocabulary, pathlib.Path(out).expanduser()
+    words.tokenizer.save_pretrained(folder)
+    # Transformers' processor always frames an image, as the tiny model does not.
+    if model.vision and model.image_frame(words)[0]:
+      saving.write_processor(model.vision, folder)
+  return run.step

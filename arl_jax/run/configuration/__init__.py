@@ -1,0 +1,1 @@
+"""The one config, and how files and flags become one."""

@@ -1,0 +1,1 @@
+"""Tests on held-out tasks, their figures, and comparisons."""

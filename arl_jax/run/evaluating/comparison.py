@@ -1,0 +1,99 @@
+"""Paired differences between runs, on the same test tasks and keys."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from arl_jax.errors import UsageError
+from arl_jax.run.configuration import config as configs
+from arl_jax.run.evaluating import intervals, outcomes, subjects
+from arl_jax.run.evaluating.outcomes import Outcomes
+from arl_jax.run.storage.trained import Trained
+
+_FIGURES = ("success", "return", "turns", "sampled_tokens")
+# The first run's stand for all.
+_SHARED = ("eval.episodes", "eval.seed", "eval.samples", "eval.choose")
+# These decide the tasks, and what happens in them.
+_TEST = ("env.name", "env.options", "tasks.", "perturb.")
+
+
+def compare(
+  workdirs: Sequence[str | os.PathLike[str]], overrides: Mapping[str, Any] | None = None
+) -> list[dict[str, Any]]:
+  """Has each run play the same test, and compares each with the first. Writes nothing.
+
+  Args:
+    workdirs: Two or more runs' folders.
+    overrides: As for `evaluate`; they hold for all runs.
+
+  Returns:
+    For each run its `run`, `step`, `seeds`, `episodes` and the figures of `evaluate`.
+    All but the first have `difference`: for `success`, `return`, `turns` and
+    `sampled_tokens`, the `mean` of its own less the first's, and the 95% `ci` of that.
+  """
+  if len(workdirs) < 2:
+    raise UsageError("Name two or more runs, as in: arl-jax compare runs/a runs/b")
+  overrides = {**(overrides or {}), "eval.play": True}
+  runs = [subjects.open_run(workdirs[0], overrides)]
+  shared = {x: configs.flatten(runs[0].config)[x] for x in _SHARED}
+  runs += [subjects.open_run(x, overrides | shared) for x in workdirs[1:]]
+  for run in runs[1:]:
+    _check_same_test(runs[0], run)
+  rows: list[dict[str, Any]] = []
+  played = []
+  for run in runs:
+    trials, contestants, _ = subjects.of_run(run)
+    played.append(own := trials.outcomes(contestants))
+    row = {"run": str(run.folder), "step": run.step, "seeds": len(contestants)}
+    row |= {"episodes": own.won[0].size} | outcomes.figures(own, trials.members)
+    if not np.array_equal(own.task[0], played[0].task[0]):
+      raise UsageError(
+        f"{runs[0].folder} and {run.folder} did not get the same tasks. Check that "
+        "their task files are unchanged."
+      )
+    rows.append(row | ({"difference": _difference(own, played[0])} if rows else {}))
+  return rows
+
+
+def describe(rows: Sequence[Mapping[str, Any]]) -> str:
+  """What `compare` returned, as a table."""
+  table = [["", "step", "seeds", *(x.replace("_", " ") for x in _FIGURES)]]
+  for row in rows:
+    own = [f"{row[name]:.3f}" for name in _FIGURES]
+    own[0] += " ({:.3f} to {:.3f})".format(*row["success_ci"])
+    table.append([row["run"], str(row["step"]), str(row["seeds"]), *own])
+    if found := row.get("difference"):
+      gaps = [
+        "{:+.3f} ({:+.3f} to {:+.3f})".format(found[x]["mean"], *found[x]["ci"])
+        for x in _FIGURES
+      ]
+      table.append(["  less the first", "", "", *gaps])
+  widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+  lines = ["  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table]
+  lines.append(f"95% intervals, paired over the same {rows[0]['episodes']} episodes.")
+  if any(row["seeds"] == 1 for row in rows):
+    lines.append("They leave out the luck of training, unless each run has --seeds.")
+  return "\n".join(lines)
+
+
+def _check_same_test(first: Trained, other: Trained) -> None:
+  ours, theirs = configs.flatten(first.config), configs.flatten(other.config)
+  for name in ours:
+    if name.startswith(_TEST) and ours[name] != theirs[name]:
+      raise UsageError(
+        f"{name} is {ours[name]!r} in {first.folder} and {theirs[name]!r} in "
+        f"{other.folder}, so their tests differ. Give --{name} to test both alike."
+      )
+
+
+def _difference(own: Outcomes, first: Outcomes) -> dict[str, Any]:
+  ours, theirs = ({"success": x.won} | x.amounts for x in (own, first))
+  return {
+    name: {
+      "mean": float(ours[name].mean(dtype=float) - theirs[name].mean(dtype=float)),
+      "ci": list(intervals.of_difference(ours[name], theirs[name])),
+    }
+    for name in _FIGURES
+  }

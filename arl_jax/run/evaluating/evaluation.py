@@ -1,0 +1,151 @@
+"""Measures a model on tasks or examples that it was not trained on."""
+
+import dataclasses
+import json
+import os
+import statistics
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from arl_jax.errors import UsageError
+from arl_jax.learn.fitting import Fitter
+from arl_jax.policy.menu import MenuActions
+from arl_jax.rollout.hosted import Setting
+from arl_jax.run.building import assembly
+from arl_jax.run.configuration import config as configs
+from arl_jax.run.configuration import sources
+from arl_jax.run.configuration.config import Config
+from arl_jax.run.evaluating import outcomes, subjects
+from arl_jax.run.evaluating.held_out import HeldOut
+from arl_jax.run.evaluating.subjects import Subject
+from arl_jax.run.storage.folder import RunFolder
+from arl_jax.run.storage.trained import Trained
+from arl_jax.run.system import machine
+
+RESULT = "eval.json"
+_CONDITIONS = (
+  "perturb",
+  "reward",
+  "search",
+  "memory",
+  "reflection",
+  "opponent",
+  "vision",
+)
+
+Result = dict[str, Any]
+
+
+def evaluate(
+  workdir: str | os.PathLike[str] | Config, overrides: Mapping[str, Any] | None = None
+) -> Result:
+  """Plays `eval.episodes` test tasks, and writes the result to `eval.json`.
+
+  After an offline stage it scores the held-out examples, unless `eval.play` is set.
+
+  Args:
+    workdir: A run's folder. Or a config, whose model then plays untrained; the result
+      is written only if that names a `workdir`.
+    overrides: Changes to its `eval`, `env`, `reward`, `perturb`, `agent`, `rollout`,
+      `tasks`, `data`, `mesh`, `search`, `memory`, `reflection`, `opponent` or `vision`.
+
+  Returns:
+    `success`, `success_ci`, `episodes` and more, or `loss` and `examples`. With many
+    seeds the figures are means, and `by_seed` has each one's own.
+  """
+  if isinstance(workdir, Config):
+    config = sources.override(configs.flatten(workdir), overrides or {})
+    folder, step = RunFolder(config.workdir) if config.workdir else None, 0
+    if folder and folder.stored():
+      raise UsageError(
+        f"{folder} holds a run. Leave out --config to evaluate that, or choose another "
+        "--workdir for the untrained model's result."
+      )
+    result = _play(subjects.untrained(config))
+  else:
+    run = subjects.open_run(workdir, overrides or {})
+    offline = run.config.algo.is_offline and not run.config.eval.play
+    folder, step = run.folder, run.step
+    result = _score(run) if offline else _play(subjects.of_run(run))
+  result = {"format_version": sources.FORMAT_VERSION, "step": step, **result}
+  if folder and machine.is_leader():
+    folder.write(RESULT, (json.dumps(result, indent=2) + "\n").encode())
+    folder.publish()
+  return result
+
+
+def describe(result: Result) -> str:
+  """A result in a few lines."""
+  seeds = f" for each of {len(result['by_seed'])} seeds" if "by_seed" in result else ""
+  if "examples" in result:
+    figures = [f"{x} {result[x]:.3f}" for x in ("loss", "accuracy") if x in result]
+    count = f"{result['examples']} held-out examples{seeds}"
+    return f"Step {result['step']}: {', '.join(figures)}, {count}."
+  low, high = result["success_ci"]
+  samples, simulations = result["samples"], result["search"]["simulations"]
+  how = f", {samples} of each task" if result["choose"] == "all" else ""
+  how = (how or f", by {result['choose']} of {samples}") * (samples > 1)
+  how += f", searching {simulations} turns" * bool(simulations)
+  lines = [
+    f"Step {result['step']} on {result['env']['name']} ({result['tasks']}): success "
+    f"{result['success']:.3f}, 95% interval {low:.3f} to {high:.3f}, return "
+    f"{result['return']:.3f}, {result['episodes']} episodes{seeds}{how}."
+  ]
+  lists = {
+    "Failures": {x: y for x, y in result["endings"].items() if y and x != "success"},
+    "For each success": {x: y for x, y in result["per_success"].items() if y},
+  } | {name: result.get(name, {}) for name in ("pass@k", "pass^k")}
+  for title, entries in lists.items():
+    listed = [
+      f"{y:.3f} at k={x}" if x.isdigit() else f"{round(y, 1):g} {x.replace('_', ' ')}"
+      for x, y in entries.items()
+    ]
+    lines += [f"{title}: {', '.join(listed)}."] * bool(listed)
+  if leaked := result.get("leaked_tasks"):
+    lines.append(f"{leaked} test tasks also occur in training.")
+  return "\n".join(lines)
+
+
+def _score(run: Trained) -> Result:
+  fitter, _ = assembly.assemble(run.config, run.saved)
+  assert isinstance(fitter, Fitter)
+  test, states = HeldOut(fitter), run.states(fitter.layout.abstract)
+  if not run.config.data.test_path:
+    fitter.check_resumed(states[0])  # Or some of these might have been trained on.
+  each = [test.figures(state) for state in states]
+  result: Result = {name: statistics.fmean(x[name] for x in each) for name in each[0]}
+  result["examples"] = len(fitter.dataset.test)
+  return result | ({"by_seed": each} if len(each) > 1 else {})
+
+
+def _play(subject: Subject) -> Result:
+  """The figures, and what they were measured on."""
+  trials, seeds = subject.trials, len(subject.contestants)
+  config, env, played = (
+    trials.config,
+    trials.parts.env,
+    trials.outcomes(subject.contestants),
+  )
+  has_split = isinstance(env, Setting) or env.test_share
+  result = outcomes.figures(played, trials.members) | {
+    "episodes": played.won[0].size,
+    "env": {"name": config.env.name, "options": config.env.options},
+    "tasks": "held out" if has_split else "fresh seeds",
+    "commands": config.agent.commands,
+    "temperature": config.agent.temperature,
+    **{x: getattr(config.eval, x) for x in ("seed", "samples", "choose")},
+    **{x: dataclasses.asdict(getattr(config, x)) for x in _CONDITIONS},
+  }
+  if isinstance(env, Setting):
+    result["leaked_tasks"] = len(env.tasks.leaked(subject.stored.tasks))
+    if not isinstance(trials.parts.origin.policy.actions, MenuActions):
+      result["commands"] = "free"
+    result["won"] = "".join(map(str, played.won.ravel().astype(int)))
+  if seeds > 1:
+    result["by_seed"] = [
+      outcomes.figures(played.part(np.s_[i : i + 1]), trials.members)
+      for i in range(seeds)
+    ]
+  return result

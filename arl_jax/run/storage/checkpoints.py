@@ -1,0 +1,237 @@
+"""Saves and restores the training state with Orbax."""
+
+import contextlib
+import itertools
+import json
+import math
+import re
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import orbax.checkpoint.experimental.v1 as ocp
+from etils import epath
+
+from arl_jax.errors import UsageError
+from arl_jax.learn.state import State
+from arl_jax.models.interface import Params
+from arl_jax.run.configuration.sources import FORMAT_VERSION
+from arl_jax.run.storage import seals
+from arl_jax.run.system import hardship, machine, memory
+
+# Orbax's files: the mark of a finished save, and the metrics that came with it.
+_FINISHED, _METRICS = "commit_success.txt", "metrics/metrics"
+
+
+class Checkpoints:
+  """The latest few checkpoints and the best one. A save is whole or absent.
+
+  A checkpoint has the parts `weights` and `training`, and one for each aide. Each is a
+  flat dict from a dotted path to an array. It can be restored onto any mesh.
+  """
+
+  def __init__(self, folder: epath.Path, *, keep: int | None = None):
+    """Opens a folder: to write and keep so many, or else only to read.
+
+    Reading changes nothing, and works beside a live run. To write, all processes must
+    open it together; damaged checkpoints are then set aside.
+    """
+    self._folder, self._checkpointer = folder, None
+    if keep is None:
+      return
+    self._set_damaged_aside()
+    policies = ocp.training.preservation_policies
+    best = policies.BestN(
+      get_metric_fn=lambda x: x["score"], n=1, keep_checkpoints_without_metrics=False
+    )
+    self._checkpointer = ocp.training.Checkpointer(
+      folder,
+      preservation_policy=policies.AnyPreservationPolicy(
+        [policies.LatestN(n=keep), best]
+      ),
+      cleanup_tmp_directories=True,
+    )
+
+  def __enter__(self) -> "Checkpoints":
+    return self
+
+  def __exit__(self, *_: object) -> None:
+    if self._checkpointer:
+      self._checkpointer.close()
+
+  @property
+  def steps(self) -> list[int]:
+    """Those of the finished saves, in order, damaged or not."""
+    return sorted(
+      int(path.name)
+      for path in (self._folder.iterdir() if self._folder.is_dir() else ())
+      # A bucket has no renaming, so an unfinished save has its last name already.
+      if re.fullmatch("0|[1-9][0-9]*", path.name)
+      and (not seals.in_bucket(path) or (path / _FINISHED).exists())
+    )
+
+  @property
+  def latest(self) -> int | None:
+    """The newest step that a writer has found or saved, the same in every process."""
+    assert self._checkpointer
+    latest = self._checkpointer.latest
+    return None if latest is None else latest.step
+
+  def find(self, which: str) -> int:
+    """The step that `latest`, `best` or a number stands for, if it is not damaged.
+
+    For `latest` and `best` the next one stands in, with a message.
+    """
+    if not (steps := self.steps[::-1]):
+      raise UsageError(f"There is no checkpoint in {self._folder} yet. Train first.")
+    if which == "best":
+      steps.sort(key=self._score, reverse=True)
+    elif which in map(str, steps):
+      steps = [int(which)]
+    elif which != "latest":
+      choices = ", ".join(["latest", "best", *map(str, steps[::-1])])
+      raise UsageError(f"There is no checkpoint {which!r}. Choose from: {choices}.")
+    step, damaged = self._first_whole(steps)
+    for finding in damaged.values():
+      _tell(f"{finding} Using step {step} instead.")
+    return step
+
+  def save(self, step: int, state: State, score: float) -> None:
+    """Writes a checkpoint. The one with the highest `score` is the best."""
+    assert self._checkpointer
+    self._checkpointer.save_checkpointables(
+      step,
+      {name: _flat(part) for name, part in _parts(state).items()},
+      metrics={"score": score},
+      custom_metadata={"format_version": FORMAT_VERSION},
+      force=True,
+    )
+    if machine.is_leader():
+      seals.write(self._path(step))
+
+  def restore(self, step: int, abstract: State) -> State:
+    """A whole state, laid out like `abstract`."""
+    parts = self._load(step, _parts(abstract))
+    training, weights = parts.pop("training"), parts.pop("weights")
+    return training.replace(**weights, aides=parts)
+
+  def restore_weights(self, step: int, like: Params, part: str = "weights") -> Params:
+    """Only the policy's weights, trained and frozen alike, or those of an aide.
+
+    Args:
+      step: The checkpoint.
+      like: The shape and sharding of each weight. The dtypes are the stored ones.
+      part: `weights`, or an aide's role.
+    """
+    with self._explained(step):
+      stored = ocp.checkpointables_metadata(self._path(step)).metadata[part]
+      names = {re.sub(r"^(params|frozen)\.", "", name): name for name in stored}
+      wanted = {
+        names[name]: x.update(dtype=stored[names[name]].dtype)
+        for name, x in _flat(like).items()
+      }
+    loaded = self._load(step, {part: wanted})[part]
+    return jax.tree.map_with_path(lambda path, _: loaded[names[_name(path)]], like)
+
+  def _load(self, step: int, parts: dict[str, Any]) -> dict[str, Any]:
+    wanted = {name: _flat(part) for name, part in parts.items()}
+    memory.check("Loading the checkpoint", memory.on_device(wanted), wanted)
+    with self._explained(step):
+      loaded = ocp.load_checkpointables(self._path(step), wanted)
+    return {
+      name: jax.tree.map_with_path(lambda path, _, x=loaded[name]: x[_name(path)], part)
+      for name, part in parts.items()
+    }
+
+  @contextlib.contextmanager
+  def _explained(self, step: int) -> Iterator[None]:
+    try:
+      with hardship.explained():
+        yield
+    except UsageError:
+      raise
+    except (ValueError, KeyError, OSError) as error:
+      if not self._path(step).exists():
+        raise UsageError(
+          f"Checkpoint {self._path(step)} was removed while it was read, as a live run "
+          "does with old ones. Try again, or raise its --train.keep_checkpoints."
+        ) from None
+      raise UsageError(
+        f"Checkpoint {self._path(step)} is damaged or does not fit the model: "
+        f"{str(error).strip().splitlines()[0][:200]}. Move it away to use an older one."
+      ) from None
+
+  def _path(self, step: int) -> epath.Path:
+    return self._folder / str(step)
+
+  def _score(self, step: int) -> float:
+    try:
+      return float(json.loads((self._path(step) / _METRICS).read_bytes())["score"])
+    except (OSError, ValueError, KeyError, TypeError):
+      return math.inf  # It may have been the best, so its damage is to be told.
+
+  def _damage(self, step: int, *, thorough: bool) -> str:
+    """A sentence on what is wrong with a checkpoint; empty if nothing is."""
+    path = self._path(step)
+    if (path / seals.SEAL).exists():
+      found = seals.damage(path, thorough=thorough)
+    else:  # A kill came between the save and its seal.
+      try:
+        whole = {"weights", "training"} <= {
+          *ocp.checkpointables_metadata(path).metadata
+        }
+      except Exception:  # Orbax raises whatever its parsers do.
+        whole = False
+      whole = whole and self._score(step) < math.inf
+      found = "" if whole else "its metadata cannot be read"
+    return found and f"Checkpoint {path} is damaged: {found}."
+
+  def _first_whole(self, steps: list[int]) -> tuple[int, dict[int, str]]:
+    """That step, and the damage of those that stand before it."""
+    damaged: dict[int, str] = {}
+    for step in steps:
+      if not (finding := self._damage(step, thorough=True)):
+        return step, damaged
+      damaged[step] = finding
+    fix = "Choose another in --eval.checkpoint."
+    if len(steps) == len(self.steps):
+      fix = f"No whole one is left. Put a copy back, or move {self._folder} away."
+    raise UsageError(f"{damaged[steps[0]]} {fix}")
+
+  def _set_damaged_aside(self) -> None:
+    """Renames them, so that Orbax neither reads nor removes them."""
+    if not (steps := self.steps[::-1]):
+      return
+    whole, damaged = self._first_whole(steps)
+    for step in steps[steps.index(whole) + 1 :]:
+      if finding := self._damage(step, thorough=False):
+        damaged[step] = finding
+    machine.largest(0)  # Waits until all have looked.
+    for step, finding in damaged.items() if machine.is_leader() else ():
+      places = (self._folder / f"{step}.damaged{i or ''}" for i in itertools.count())
+      place = next(x for x in places if not x.exists())
+      self._path(step).rename(place)
+      _tell(f"{finding} It is set aside as {place.name}.")
+    machine.largest(0)
+
+
+def _tell(text: str) -> None:
+  if machine.is_leader():
+    print(text, file=sys.stderr)
+
+
+def _parts(state: State) -> dict[str, Any]:
+  return {
+    "weights": {"params": state.params, "frozen": state.frozen},
+    "training": state.replace(params={}, frozen={}, aides={}),
+    **state.aides,
+  }
+
+
+def _name(path: Any) -> str:
+  return jax.tree_util.keystr(path, simple=True, separator=".")
+
+
+def _flat(tree: Any) -> dict[str, Any]:
+  return {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}

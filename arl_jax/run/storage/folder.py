@@ -1,0 +1,225 @@
+"""A run's folder: its stored config, and the rule for taking a run up again."""
+
+import contextlib
+import dataclasses
+import importlib.metadata
+import importlib.util
+import os
+import pathlib
+import tempfile
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import filelock
+from etils import epath
+
+import arl_jax
+from arl_jax.errors import UsageError
+from arl_jax.run.configuration import config as configs
+from arl_jax.run.configuration import sources, yaml_text
+from arl_jax.run.configuration.config import Config
+
+CONFIG, MODEL, CHECKPOINTS, DEMOS = "config.yaml", "model", "checkpoints", "demos"
+
+_LOCK = ".lock"
+_PACKAGES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "transformers")
+# These say where a run is, not what it is, and are not stored.
+_OF_PROCESS = ("workdir", "hosts.", "env.unsandboxed")
+# These change nothing but rounding, and how long an environment is waited for.
+UPKEEP = (
+  *_OF_PROCESS,
+  "mesh.",
+  "train.",
+  "eval.",
+  "model.remat",
+  "model.fused_attention",
+  "rollout.choices",
+  "rollout.workers",
+  "rollout.cohorts",
+  "rollout.step_timeout",
+  "rollout.reset_timeout",
+)
+
+
+class RunFolder:
+  """A local folder, or one in a bucket, whose small files are kept in a local copy.
+
+  Attributes:
+    path: Where the run is. Checkpoints are written straight there.
+    local: Where everything else is written; `publish` copies it to a bucket.
+  """
+
+  def __init__(self, workdir: str | os.PathLike[str]):
+    if not os.fspath(workdir):
+      raise UsageError("Name the run's folder, as in --workdir=runs/a.")
+    self._name = os.fspath(workdir)
+    self._published: dict[pathlib.Path, tuple[int, int]] = {}
+    if self._name.startswith("gs://"):
+      if not importlib.util.find_spec("gcsfs"):
+        raise UsageError('A gs:// folder needs the gcs extra: pip install ".[gcs]".')
+      self.path = epath.Path(workdir)
+      self._scratch = tempfile.TemporaryDirectory(prefix="arl_jax_")
+      self.local = pathlib.Path(self._scratch.name)
+      self._download(self.path, self.local)
+    elif "://" in self._name:
+      raise UsageError(f"--workdir must be a local or a gs:// path, not {self}.")
+    else:
+      self.local = pathlib.Path(workdir).expanduser().absolute()
+      self.path = epath.Path(self.local)
+
+  def __str__(self) -> str:
+    return self._name
+
+  def stored(self) -> dict[str, Any] | None:
+    """The stored config's values, or `None` if no run has started here."""
+    if not (self.local / CONFIG).is_file():
+      return None
+    with (self.local / CONFIG).open("rb") as file:
+      text = file.read(yaml_text.MAX_BYTES + 1)
+    if b"format_version:" not in text:
+      raise UsageError(
+        f"{self}/{CONFIG} was not written by a run, and a run would replace it. Move "
+        "it, or choose another --workdir."
+      )
+    return sources.read(text, f"{self}/{CONFIG}")
+
+  def config(self, overrides: Mapping[str, Any]) -> Config:
+    """The stored config, with changes."""
+    if (stored := self.stored()) is None:
+      if (self.local / DEMOS / CONFIG).is_file():
+        raise UsageError(
+          f"The run in {self} has not got past its demonstrations, which are a run in "
+          f"{self}/{DEMOS}. If it has stopped, give its whole command again."
+        )
+      raise UsageError(
+        f"{self} holds no run. Check --workdir, or start one with "
+        f"`arl-jax train --config=quickstart --workdir={self}`."
+      )
+    return sources.override(stored, {**overrides, "workdir": self._name})
+
+  def check_same(self, config: Config, may_differ: tuple[str, ...]) -> None:
+    """Refuses a config that differs from the stored one, except in `may_differ`."""
+    stored = configs.flatten(self.config({}))
+    conflicts = [
+      f"{name} is {stored[name]!r} there, not {value!r}"
+      for name, value in configs.flatten(config).items()
+      if _plain(value) != _plain(stored[name]) and not name.startswith(may_differ)
+    ]
+    if conflicts:
+      raise UsageError(
+        f"{self} holds a run with other settings: {'; '.join(conflicts)}. Leave out "
+        "--config and those flags to use that run, or choose another --workdir."
+      )
+
+  def write_config(self, config: Config) -> None:
+    """Stores a resolved config."""
+    values = {
+      name: _plain(value)
+      for name, value in configs.flatten(config).items()
+      if not name.startswith(_OF_PROCESS)
+    }
+    versions = {name: importlib.metadata.version(name) for name in _PACKAGES}
+    document = {
+      "format_version": sources.FORMAT_VERSION,
+      **configs.nest(values),
+      "versions": {"arl_jax": arl_jax.__version__, **versions},
+    }
+    self.write(CONFIG, yaml_text.dump(document))
+
+  def write(self, name: str, contents: bytes) -> None:
+    """Replaces a file in one move, so that a kill leaves the old or the new."""
+    path = self.local / name
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+      with partial.open("wb") as file:
+        file.write(contents)
+        file.flush()
+        os.fsync(file.fileno())
+    except OSError as error:
+      partial.unlink(missing_ok=True)
+      error.filename = f"{self}/{name}"
+      raise
+    partial.replace(path)
+
+  @contextlib.contextmanager
+  def locked(self) -> Iterator[None]:
+    """Keeps a second run on this file system out, but no command that only reads.
+
+    It makes the folder, and takes that back if nothing was written there.
+    """
+    lock = filelock.FileLock(self.local / _LOCK, blocking=False)
+    made = [x for x in (self.local, *self.local.parents) if not os.path.exists(x)]
+    try:
+      self.local.mkdir(parents=True, exist_ok=True)
+      lock.acquire()
+    except filelock.Timeout:
+      raise UsageError(
+        f"Another run is using {self}. Stop it, or choose another --workdir."
+      ) from None
+    except OSError as error:
+      raise UsageError(
+        f"Cannot use {self} as a folder: {error.strerror}. Choose another --workdir."
+      ) from None
+    try:
+      yield
+    finally:
+      with contextlib.suppress(OSError):
+        if os.listdir(self.local) == [_LOCK]:
+          (self.local / _LOCK).unlink()
+          for folder in made:
+            folder.rmdir()
+      lock.release()
+
+  def publish(self) -> None:
+    """Brings a bucket up to date with the local copy."""
+    if self.path == epath.Path(self.local):
+      return
+    stamps = {
+      path: _stamp(path) for path in self.local.rglob("[!.]*") if path.is_file()
+    }
+    for path in self._published.keys() - stamps.keys():
+      (self.path / path.relative_to(self.local)).unlink()
+    # The config goes last, since it is what says that a run is here.
+    for path in sorted(stamps, key=lambda path: path.name == CONFIG):
+      if stamps[path] != self._published.get(path):
+        target = self.path / path.relative_to(self.local)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        target.write_bytes(path.read_bytes())
+    self._published = stamps
+
+  def _download(self, source: epath.Path, target: pathlib.Path) -> None:
+    target.mkdir(exist_ok=True)
+    for item in source.iterdir() if source.exists() else ():
+      if not item.is_dir():
+        (target / item.name).write_bytes(item.read_bytes())
+        self._published[target / item.name] = _stamp(target / item.name)
+      elif item.name != CHECKPOINTS:
+        self._download(item, target / item.name)
+
+
+def is_run(name: str) -> bool:
+  """Whether a model's name is that of a run's folder."""
+  local = pathlib.Path(name).expanduser()
+  return name.startswith("gs://") or all((local / x).exists() for x in (CONFIG, MODEL))
+
+
+def keep_stored_dtype(config: Config, stored: Mapping[str, Any] | None) -> Config:
+  """A run that chose its dtype by the hardware keeps it on other hardware."""
+  if stored is None or config.model.dtype != "auto":
+    return config
+  model = dataclasses.replace(config.model, dtype=stored["model.dtype"])
+  return dataclasses.replace(config, model=model)
+
+
+def _stamp(path: pathlib.Path) -> tuple[int, int]:
+  return path.stat().st_mtime_ns, path.stat().st_size
+
+
+def _plain(value: Any) -> Any:
+  """A value as YAML gives it back: a tuple as a list, a path as text."""
+  if isinstance(value, dict):
+    return {key: _plain(item) for key, item in value.items()}
+  if isinstance(value, list | tuple):
+    return [_plain(item) for item in value]
+  return os.fspath(value) if isinstance(value, os.PathLike) else value

@@ -1,0 +1,78 @@
+"""The lines of a run's log, `metrics.jsonl`."""
+
+import itertools
+import json
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from arl_jax.errors import UsageError
+from arl_jax.run.configuration.config import Config
+from arl_jax.run.storage.folder import RunFolder
+
+METRICS = "metrics.jsonl"
+
+Line = dict[str, Any]
+
+
+def as_line(metrics: Mapping[str, Any]) -> Line:
+  """A step's metrics as JSON values, `step` first; a non-finite one is `None`.
+
+  With many seeds, each value is their mean, and `by_seed` has the values themselves.
+  """
+
+  def number(x: Any) -> Any:
+    return x.item() if math.isfinite(x) else None
+
+  step, rest = metrics["step"], {x: metrics[x] for x in metrics if x != "step"}
+  if not step.ndim:
+    return {"step": step.item()} | {name: number(x) for name, x in rest.items()}
+  means = {name: number(x.mean()) for name, x in rest.items()}
+  by_seed = {name: list(map(number, x)) for name, x in rest.items()}
+  return {"step": step[0].item(), **means, "by_seed": by_seed}
+
+
+def headline(config: Config) -> str:
+  """The metric that says best how a run is doing."""
+  algo = config.algo
+  if algo.is_offline:
+    return "loss"
+  if algo.reward_model or algo.process_reward_model or config.self_training.vote:
+    return "return"  # Training does not know the truth, and may not choose by it.
+  if config.search.simulations:
+    return "sampled/success"
+  return "solver/success" if config.self_training.propose else "success"
+
+
+def read(folder: RunFolder, last_step: int | None = None) -> list[Line]:
+  """The whole lines, up to a checkpoint's step if one is given.
+
+  A last line that has no end was cut by a kill, or is being written, and is left out.
+  """
+  lines: list[Line] = []
+  if not (path := folder.local / METRICS).exists():
+    return lines
+  with path.open("rb") as file:
+    for number, text in enumerate(itertools.islice(file, last_step), 1):
+      if not text.endswith(b"\n"):
+        break
+      try:
+        line = json.loads(text)
+      except (ValueError, RecursionError):
+        line = None
+      if not (isinstance(line, dict) and isinstance(line.get("step"), int)):
+        raise UsageError(
+          f"Line {number} of {folder}/{METRICS} is not JSON with a step. Mend or "
+          "remove that line."
+        )
+      lines.append(line)
+  return [line for line in lines if last_step is None or line["step"] <= last_step]
+
+
+def is_torn(folder: RunFolder) -> bool:
+  """Whether the log ends in the middle of a line."""
+  if not (path := folder.local / METRICS).exists():
+    return False
+  with path.open("rb") as file:
+    file.seek(max(path.stat().st_size - 1, 0))
+    return file.read(1) not in (b"", b"\n")

@@ -1,0 +1,97 @@
+"""Opens a run to use its weights."""
+
+import dataclasses
+import math
+import os
+import pathlib
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+from jax.sharding import Mesh
+
+from arl_jax import sharding
+from arl_jax.learn import judging
+from arl_jax.learn.origin import abstract_weights
+from arl_jax.learn.state import State
+from arl_jax.models.interface import Model, Params
+from arl_jax.run.configuration.config import Config, MeshConfig
+from arl_jax.run.storage import folder as folders
+from arl_jax.run.storage.checkpoints import Checkpoints
+from arl_jax.run.storage.folder import RunFolder
+from arl_jax.run.system import machine
+
+# The weights do not depend on these, so a run can be tried under other conditions.
+_CONDITIONS = (
+  *folders.UPKEEP,
+  "env.",
+  "tasks.",
+  "reward.",
+  "perturb.",
+  "agent.",
+  "rollout.",
+  "data.",
+  "search.",
+  "memory.",
+  "reflection.",
+  "opponent.",
+  "vision.",
+  "model.dtype",
+)
+
+
+class Trained(NamedTuple):
+  """A run, and one of its checkpoints."""
+
+  folder: RunFolder
+  config: Config
+  step: int
+
+  @property
+  def saved(self) -> pathlib.Path:
+    """The folder that describes its models."""
+    return self.folder.local / folders.MODEL
+
+  def weights(self, model: Model, mesh: Mesh, part: str = "weights") -> list[Params]:
+    """For each seed, the weights of the policy, or of the aide with this role."""
+    critic = self.config.algo.has_critic if part == "weights" else part in judging.ROLES
+    like = abstract_weights(model, mesh, critic)
+    with _checkpoints(self.folder) as saved:
+      return self._members(lambda x: saved.restore_weights(self.step, x, part), like)
+
+  def states(self, abstract: State) -> list[State]:
+    """For each seed, the whole state."""
+    with _checkpoints(self.folder) as saved:
+      return self._members(lambda x: saved.restore(self.step, x), abstract)
+
+  def _members(self, restore: Any, like: Any) -> list[Any]:
+    if (seeds := self.config.seeds) == 1:
+      return [restore(like)]
+    return sharding.unstacked(restore(sharding.stacked(like, seeds)), like, seeds)
+
+
+def find(workdir: str | os.PathLike[str]) -> Trained:
+  """A run as it is stored, at the checkpoint that its `eval.checkpoint` names."""
+  folder = RunFolder(workdir)
+  return _at_checkpoint(folder, folder.config({}))
+
+
+def open_run(workdir: str | os.PathLike[str], overrides: Mapping[str, Any]) -> Trained:
+  """`find`, with changed conditions, and on a mesh that this machine has."""
+  folder = RunFolder(workdir)
+  config = folder.config(overrides)
+  machine.prepare(config)
+  folder.check_same(config, _CONDITIONS)
+  devices = abs(math.prod(dataclasses.astuple(config.mesh)))
+  if devices > jax.device_count() and not any(x.startswith("mesh.") for x in overrides):
+    config = dataclasses.replace(config, mesh=MeshConfig(fsdp=-1))
+  return _at_checkpoint(folder, machine.with_dtype(config))
+
+
+def _at_checkpoint(folder: RunFolder, config: Config) -> Trained:
+  with _checkpoints(folder) as saved:
+    return Trained(folder, config, saved.find(config.eval.checkpoint))
+
+
+def _checkpoints(folder: RunFolder) -> Checkpoints:
+  return Checkpoints(folder.path / folders.CHECKPOINTS)

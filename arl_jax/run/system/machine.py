@@ -1,0 +1,102 @@
+"""Sets a process up for the machines that it runs on."""
+
+import contextlib
+import ctypes
+import dataclasses
+import os
+import pathlib
+import platform
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from arl_jax.errors import UsageError
+from arl_jax.run.configuration.config import Config
+
+
+def prepare(config: Config) -> None:
+  """Joins the other hosts and opens the compilation cache, before JAX starts."""
+  hosts = config.hosts
+  if (hosts.auto or hosts.count > 1) and not jax.distributed.is_initialized():
+    # JAX would otherwise take SIGTERM for itself.
+    jax.config.update("jax_enable_preemption_service", False)
+    try:
+      if hosts.auto:
+        jax.distributed.initialize()
+      else:
+        jax.distributed.initialize(
+          hosts.coordinator,
+          hosts.count,
+          hosts.index,
+          cluster_detection_method="deactivate",
+        )
+    except (ValueError, RuntimeError) as error:
+      raise UsageError(
+        f"Could not join the other hosts: {str(error).splitlines()[0]} Check the "
+        "--hosts flags. From Python, call jax.distributed.initialize before all else."
+      ) from None
+  cache = config.train.compilation_cache
+  if cache and not jax.config.jax_compilation_cache_dir:  # type: ignore[attr-defined]
+    jax.config.update("jax_compilation_cache_dir", os.path.expanduser(cache))
+
+
+def simulate(config: Config) -> None:
+  """Has a lone CPU stand in for all the devices of the mesh, before JAX starts."""
+  devices = abs(config.mesh.data * config.mesh.fsdp * config.mesh.tensor)
+  if devices > 1 and not jax.distributed.is_initialized():
+    with contextlib.suppress(RuntimeError):  # JAX has started, and keeps its devices.
+      jax.config.update("jax_num_cpu_devices", devices)
+
+
+def with_dtype(config: Config) -> Config:
+  """The config, with an `auto` dtype decided for this machine."""
+  if config.model.dtype != "auto":
+    return config
+  model = dataclasses.replace(config.model, dtype=faster_dtype())
+  return dataclasses.replace(config, model=model)
+
+
+def faster_dtype() -> str:
+  """`bfloat16` where the hardware multiplies it natively, and otherwise `float32`.
+
+  It goes by the hardware's kind, not by timing it, so that a run repeats.
+  """
+  device = jax.devices()[0]
+  if device.platform == "cpu":
+    features = pathlib.Path("/proc/cpuinfo")
+    native = features.exists() and "amx_bf16" in features.read_text()
+  else:
+    native = bool(fused_kernel()) or "cuda" not in device.client.platform_version
+  return "bfloat16" if native else "float32"
+
+
+def fused_kernel() -> str:
+  """The name of the devices' fused attention; empty if they have none."""
+  device = jax.devices()[0]
+  if "cuda" in device.client.platform_version:
+    return "cudnn" if float(device.compute_capability) >= 8 else ""
+  return "splash" if device.platform == "tpu" else ""
+
+
+def microbatch_tokens() -> int:
+  """Enough tokens at once to keep a device's matrix units busy."""
+  return 512 if jax.default_backend() == "cpu" else 4096
+
+
+def release_memory() -> None:
+  """Hands freed memory back. glibc would keep most of a gigabyte after compiling."""
+  if platform.libc_ver()[0] == "glibc":
+    ctypes.CDLL(None).malloc_trim(0)
+
+
+def is_leader() -> bool:
+  """Whether this is the one process that prints and writes the logs."""
+  return jax.process_index() == 0
+
+
+def largest(number: int) -> int:
+  """The largest of the numbers that the processes pass. All must call this together."""
+  if jax.process_count() == 1:
+    return number
+  return int(np.max(multihost_utils.process_allgather(np.int32(number))))

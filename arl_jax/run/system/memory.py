@@ -1,0 +1,55 @@
+"""Counts the bytes that arrays take, and refuses what a CPU's memory cannot hold.
+
+An accelerator raises an error when it is full. Linux kills the process without a word.
+"""
+
+import math
+import pathlib
+from typing import Any
+
+import jax
+import psutil
+
+from arl_jax.errors import UsageError
+from arl_jax.learn.state import State
+from arl_jax.run.system import hardship
+
+# A container's limit, under version 2 and version 1 of cgroups.
+_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+def on_device(arrays: Any) -> int:
+  """The bytes that each device holds of a tree of arrays, or of their shapes."""
+  return sum(
+    math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize
+    for x in jax.tree.leaves(arrays)
+  )
+
+
+def in_loading(state: State) -> int:
+  """The bytes of the float32 weights that a device makes the first state from."""
+  return sum(
+    on_device(x) * 4 // x.dtype.itemsize
+    for x in jax.tree.leaves((state.weights, state.aides))
+  )
+
+
+def check(what: str, each: int, arrays: Any) -> None:
+  """Refuses to take `each` more bytes on every CPU device that `arrays` lie on."""
+  if jax.default_backend() != "cpu":
+    return
+  devices = jax.tree.leaves(arrays)[0].sharding.addressable_devices
+  if (needed := each * len(devices)) > (free := available()):
+    raise UsageError(
+      f"{what} needs {needed / 2**30:.1f} GiB of memory, and {free / 2**30:.1f} GiB "
+      f"are free. {hardship.LESS_MEMORY}"
+    )
+
+
+def available() -> int:
+  """The most bytes that this process could still take on the host, swap included."""
+  free = [psutil.virtual_memory().available]
+  for path in map(pathlib.Path, _LIMITS):
+    if path.exists() and (limit := path.read_text().strip()).isdigit():
+      free.append(int(limit) - psutil.Process().memory_info().rss)
+  return max(min(free), 0) + psutil.swap_memory().free

@@ -1,0 +1,64 @@
+"""The run on an expert's episodes that an RL run can start with."""
+
+import dataclasses
+
+from arl_jax.abilities import OpponentConfig, SearchConfig, SelfTrainingConfig
+from arl_jax.data.config import DataConfig
+from arl_jax.learn.algorithm import Algorithm
+from arl_jax.learn.curriculum import Curriculum
+from arl_jax.learn.optimizer import Optimizer
+from arl_jax.run.configuration.config import Config, DemosConfig, EvalConfig
+from arl_jax.run.storage.folder import DEMOS
+from arl_jax.wrapping import RewardConfig
+
+_WARMUP_SHARE = 0.05
+_FINAL_FRACTION = 0.05
+
+
+def stage(config: Config) -> Config:
+  """The supervised run. With many seeds there is one, and all of them start from it."""
+  demos = config.demos
+  warmup = int(_WARMUP_SHARE * demos.steps)
+  return dataclasses.replace(
+    config,
+    workdir=_folder(config),
+    seeds=1,
+    demos=DemosConfig(),
+    curriculum=Curriculum(),
+    reward=RewardConfig(),
+    search=SearchConfig(),
+    self_training=SelfTrainingConfig(propose=config.self_training.propose),
+    opponent=OpponentConfig(),
+    rollout=dataclasses.replace(config.rollout, groups=8, group_size=8, ahead=0),
+    algo=Algorithm(name="sft"),
+    data=DataConfig(
+      thinking_share=config.data.thinking_share,
+      expert_episodes=demos.episodes,
+      batch=demos.batch,
+      test_share=0,
+      max_tokens=2**31,
+    ),
+    optim=Optimizer(
+      name=demos.optimizer,
+      learning_rate=demos.learning_rate,
+      schedule="linear",
+      warmup_steps=warmup,
+      decay_steps=demos.steps - warmup,
+      final_fraction=_FINAL_FRACTION,
+      b2=0.99,
+    ),
+    train=dataclasses.replace(config.train, steps=demos.steps, keep_checkpoints=1),
+    eval=EvalConfig(play=True),
+  )
+
+
+def after(config: Config) -> Config:
+  """The config, with the model that `stage` has trained."""
+  model = dataclasses.replace(
+    config.model, name=_folder(config), tokenizer="", random_weights=False
+  )
+  return dataclasses.replace(config, model=model)
+
+
+def _folder(config: Config) -> str:
+  return config.workdir.rstrip("/") + f"/{DEMOS}"

@@ -1,0 +1,214 @@
+"""The training loop: the host's small part around the compiled step."""
+
+import collections
+import contextlib
+import gc
+import statistics
+import sys
+import time
+from collections.abc import Iterable
+
+import jax
+import numpy as np
+
+from arl_jax.errors import UsageError
+from arl_jax.learn.descent import Descent
+from arl_jax.learn.methods import METHODS
+from arl_jax.learn.state import State
+from arl_jax.run.building import assembly
+from arl_jax.run.configuration.config import Config
+from arl_jax.run.evaluating.scheduled import Scheduled
+from arl_jax.run.storage import folder as folders
+from arl_jax.run.storage import metrics
+from arl_jax.run.storage.checkpoints import Checkpoints
+from arl_jax.run.storage.folder import RunFolder
+from arl_jax.run.system import hardship, machine, memory, signals
+from arl_jax.run.training import demos, writers
+from arl_jax.run.training.program import Program, steps_done
+from arl_jax.run.training.reporter import Reporter, say
+
+# A checkpoint is ranked by the mean headline metric of this many steps before it.
+_RANKING_STEPS = 10
+
+
+def train(config: Config) -> State:
+  """Trains up to `config.train.steps` in `config.workdir`, resuming any run there.
+
+  On Ctrl-C or SIGTERM it ends the step and saves, and then lets the signal act.
+
+  Returns:
+    The last state. With many seeds, each of its arrays has a first axis of seeds.
+
+  Raises:
+    UsageError: The config is wrong, or conflicts with the run in the folder; another
+      run is using the folder; or the disk or the memory is full.
+  """
+  machine.prepare(config)
+  writers.check(config)
+  folder = RunFolder(config.workdir)
+  lock = folder.locked() if machine.is_leader() else contextlib.nullcontext()
+  with hardship.explained(), lock:
+    return _train(config, folder)
+
+
+def _train(config: Config, folder: RunFolder) -> State:
+  stored = folder.stored()
+  config = assembly.resolve(folders.keep_stored_dtype(config, stored))
+  resumes = bool(Checkpoints(folder.path / folders.CHECKPOINTS).steps)
+  if resumes and stored is None:
+    raise UsageError(
+      f"{folder} has checkpoints but no {folders.CONFIG}. Put it back, or choose "
+      "another --workdir."
+    )
+  if resumes or (stored is not None and metrics.read(folder, 1)):
+    fixed = ["rollout.choices"] * bool(config.algo.replay_groups)  # Its buffer's width.
+    folder.check_same(config, tuple(x for x in folders.UPKEEP if x not in fixed))
+  saved = folder.local / folders.MODEL
+  learner, parts = assembly.assemble(config, saved if resumes else None)
+  if not resumes:
+    one = learner.layout.abstract
+    needed = config.seeds * memory.on_device(one) + memory.in_loading(one)
+    memory.check("Loading the model, with its optimizer,", needed, one)
+  if config.demos.steps and not resumes:
+    train(demos.stage(config))
+    machine.largest(0)  # Waits until the leader has written that run's files.
+    learner, parts = assembly.assemble(demos.after(config), None)
+  program = Program(learner, config)
+  leader = machine.is_leader()
+  tell = say if leader else lambda _: None
+
+  with contextlib.ExitStack() as stack:
+    checkpoints = stack.enter_context(
+      Checkpoints(folder.path / folders.CHECKPOINTS, keep=config.train.keep_checkpoints)
+    )
+    stack.callback(learner.close)
+    scheduled = Scheduled(config, parts, learner) if config.eval.every else None
+    tell("\n".join([_introduction(config, learner), *learner.notes()]))
+    if (latest := checkpoints.latest) is not None:
+      state = checkpoints.restore(latest, program.abstract)
+      learner.check_resumed(state)
+      if steps_done(state) >= config.train.steps:
+        tell(
+          f"{folder} is at step {steps_done(state)}. Raise --train.steps to train on."
+        )
+        return state
+      tell(f"Resuming from step {steps_done(state)}.")
+    else:
+      state = program.init()
+    reporter = None
+    if leader:
+      if not resumes:
+        parts.save(saved)
+      folder.write_config(config)
+      chat = learner.policy.actions.chat
+      reporter = Reporter(folder, config, chat, steps_done(state))
+    with signals.deferred() as received:
+      recent = collections.deque(
+        metrics.read(folder, steps_done(state)), _RANKING_STEPS
+      )
+      try:
+        with contextlib.closing(reporter) if reporter else contextlib.nullcontext():
+          if config.train.steps:
+            tell("Compiling the step...")
+          state = _run(
+            config, program, state, recent, checkpoints, reporter, received, scheduled
+          )
+      except Exception as error:
+        if steps := checkpoints.steps:
+          error.add_note(f"{folder} is saved up to step {steps[-1]}.")
+        raise
+      if steps_done(state) < config.train.steps:
+        tell(
+          f"Stopped and saved at step {steps_done(state)}. The same command resumes."
+        )
+      else:
+        tell(f"Saved step {steps_done(state)}. Next: arl-jax eval --workdir={folder}")
+  return state
+
+
+def _run(
+  config: Config,
+  program: Program,
+  state: State,
+  recent: collections.deque[metrics.Line],
+  checkpoints: Checkpoints,
+  reporter: Reporter | None,
+  received: list[int],
+  scheduled: Scheduled | None,
+) -> State:
+  """Steps and saves, until the last step or a signal to any of the processes."""
+  step, every = steps_done(state), config.train.checkpoint_every
+  compiled = {}  # By the inputs' shapes, of which a hosted batch has a few.
+
+  def save() -> None:
+    if reporter:
+      reporter.flush()
+    checkpoints.save(step, state, _score(config, recent))
+
+  while step < config.train.steps:
+    if number := machine.largest(max(received, default=0)):
+      received.append(number)
+      break
+    started = time.perf_counter()
+    try:
+      inputs, of_host = program.feed(state)
+    except UsageError:
+      if step and checkpoints.latest != step:
+        save()
+      raise
+    if (shapes := tuple(x.shape for x in jax.tree.leaves(inputs))) not in compiled:
+      compiled[shapes] = program.step.lower(state, *inputs).compile()
+      machine.release_memory()
+      temporary = compiled[shapes].memory_analysis().temp_size_in_bytes
+      memory.check("Beside its weights, the step", temporary, state)
+    state, measured, sample = jax.block_until_ready(compiled[shapes](state, *inputs))
+    line = metrics.as_line(jax.tree.map(np.asarray, measured | of_host))
+    line["step_seconds"] = time.perf_counter() - started
+    step = line["step"]
+    if scheduled and step % config.eval.every == 0:
+      line |= scheduled.measure(state)
+    recent.append(line)
+    if reporter:
+      reporter.step(line, sample)
+    if every and step % every == 0:
+      save()
+      gc.collect()  # Drawing and saving leave megabytes in cycles, which pile up.
+      machine.release_memory()
+  if checkpoints.latest != step:
+    save()
+  return state
+
+
+def _score(config: Config, lines: Iterable[metrics.Line]) -> float:
+  """How good a checkpoint is, by the steps that led to it."""
+  name = metrics.headline(config)
+  values = [
+    # Success on easy tasks must not outrank what a curriculum reaches later.
+    line[name] + (line["difficulty"] if config.curriculum.adaptive else 0)
+    for line in lines
+    if line.get(name) is not None
+  ]
+  if not values:
+    return -sys.float_info.max
+  return statistics.fmean(values) * (-1 if name == "loss" else 1)
+
+
+def _introduction(config: Config, learner: Descent) -> str:
+  state, mesh, algo = learner.layout.abstract, learner.policy.mesh, config.algo
+  trained, total = (
+    sum(x.size for x in jax.tree.leaves(tree)) for tree in (state.params, state.weights)
+  )
+  size = f"{total:,} weights" + (f", {trained:,} trained" if trained < total else "")
+  changed = [
+    f"{name}={getattr(algo, name)}"
+    for name, value in METHODS[algo.name].items()
+    if getattr(algo, name) != value
+  ]
+  method = algo.name + (f" ({', '.join(changed)})" if changed else "")
+  seeds = f", for each of {config.seeds} seeds" if config.seeds > 1 else ""
+  return (
+    f"Training {config.model.name} ({size}) on {config.data.path or config.env.name} "
+    f"with {method}, in {config.model.dtype}.\n"
+    f"A step {learner.describe()}{seeds}, on {mesh.size} x "
+    f"{mesh.devices.flat[0].device_kind}, mesh {mesh.devices.shape}."
+  )

@@ -1,0 +1,113 @@
+"""All that a run shows and writes as it goes, other than checkpoints."""
+
+import contextlib
+import json
+import os
+import sys
+
+import tqdm
+
+from arl_jax.run.configuration.config import Config
+from arl_jax.run.storage import episodes, metrics
+from arl_jax.run.storage.folder import RunFolder
+from arl_jax.run.storage.metrics import Line
+from arl_jax.run.training import curve, writers
+from arl_jax.run.training.monitors import Monitors
+from arl_jax.text.chat import Chat
+from arl_jax.trajectory import Trajectory
+
+CURVE = "curve.png"
+
+
+# Ctrl-C also ends a `tee` that the output is piped to, and the run must still save.
+_IF_ANYONE_READS = contextlib.suppress(BrokenPipeError)
+
+
+def say(text: str) -> None:
+  """Prints above the progress bar."""
+  with _IF_ANYONE_READS:
+    tqdm.tqdm.write(text)
+    sys.stdout.flush()
+
+
+class Reporter:
+  """The progress bar, the metrics, the monitors, the stored episodes and the curve."""
+
+  def __init__(self, folder: RunFolder, config: Config, chat: Chat, start: int):
+    """Takes up a run after step `start`, and drops what was written for later ones."""
+    self._folder, self._config, self._chat = folder, config, chat
+    self._bar: tqdm.tqdm | None = None
+    self._step, self._skipped = start, 0
+    for path in (folder.local / episodes.EPISODES).glob("*.jsonl"):
+      if path.stem.isdigit() and int(path.stem) > start:
+        path.unlink()
+    earlier = metrics.read(folder, start)
+    if metrics.is_torn(folder):
+      say(f"Dropped a half-written line at the end of {folder}/{metrics.METRICS}.")
+    if missing := start - len(earlier):
+      say(f"{metrics.METRICS} lacks {missing} of the {start} steps that were trained.")
+    self._monitors = Monitors(config)
+    for line in earlier:  # Their alarms have been printed.
+      self._monitors.see(line)
+    with contextlib.ExitStack() as stack:
+      self._writers = [
+        stack.enter_context(contextlib.closing(writer))
+        for writer in writers.opened(folder, config, earlier)
+      ]
+      self._open = stack.pop_all()
+
+  def step(self, line: Line, sample: Trajectory | None) -> None:
+    """Reports one step, and now and then the episodes of its first group."""
+    for writer in self._writers:
+      writer.write(line)
+    self._step = step = line["step"]
+    with _IF_ANYONE_READS:
+      self._advance_bar(line)
+    if line["grad_norm"] is None and line["skipped_updates"] >= 2 * self._skipped:
+      self._skipped = line["skipped_updates"]
+      say(
+        f"Step {step}: a gradient was not finite, and its update was skipped "
+        f"({self._skipped} so far). Check the rewards, or lower --optim.learning_rate."
+      )
+    for alarm in self._monitors.see(line):
+      say(f"Warning at step {alarm.step}, {alarm.name}: {alarm.message}")
+    every = self._config.train.episodes_every
+    if sample is not None and every and (step == 1 or step % every == 0):
+      records = episodes.as_records(sample, step, self._chat, self._config.agent)
+      text = "".join(json.dumps(record) + "\n" for record in records)
+      self._folder.write(f"{episodes.EPISODES}/{step:06}.jsonl", text.encode())
+      say(episodes.transcript(records[0], self._chat))
+
+  def flush(self) -> None:
+    """Draws the curve, and puts everything where it survives a kill."""
+    for writer in self._writers:
+      writer.flush()
+    if lines := metrics.read(self._folder, self._step):
+      config = self._config
+      names = config.data.path or config.env.name, config.model.name, config.algo.name
+      seeds = f"seed {config.seed}" if config.seeds == 1 else f"{config.seeds} seeds"
+      title = ", ".join([*map(os.path.basename, names), seeds])
+      self._folder.write(CURVE, curve.draw(lines, title))
+    self._folder.publish()
+
+  def close(self) -> None:
+    """Closes the bar and the logs."""
+    if self._bar is not None:
+      with _IF_ANYONE_READS:
+        self._bar.close()
+    self._open.close()
+    self._folder.publish()
+
+  def _advance_bar(self, line: Line) -> None:
+    step = line["step"]
+    if self._bar is None:  # Made after the first step, so compiling spoils no estimate.
+      self._bar = tqdm.tqdm(
+        total=self._config.train.steps,
+        initial=step,
+        unit="step",
+        smoothing=0.05,
+        mininterval=0.2 if sys.stderr.isatty() else 15,
+      )
+    name = metrics.headline(self._config)
+    self._bar.set_postfix({name: line.get(name)}, refresh=False)
+    self._bar.update(step - self._bar.n)
