@@ -10,5 +10,6 @@ setuptools.setup(
     "arl_jax": ["py.typed"],
     "arl_jax.presets": ["*.yaml"],
     "arl_jax.run.report": ["*.html", "*.css", "*.js"],
+    "arl_jax.suite.miniwob": ["*.html", "*.js"],
   },
 )

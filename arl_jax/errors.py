@@ -1,7 +1,8 @@
 """The errors that users are meant to read."""
 
+import contextlib
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 
 class UsageError(ValueError):
@@ -24,6 +25,26 @@ def check_at_least(low: int, **options: float) -> None:
   for name, value in options.items():
     if not value >= low:
       raise UsageError(f"{name} must be at least {low}, not {value}.")
+
+
+def check_range(name: str, value: float, low: float, high: float) -> None:
+  """Refuses an option outside `low` to `high`, both included."""
+  if not low <= value <= high:
+    raise UsageError(f"{name} must be from {low:,} to {high:,}, not {value}.")
+
+
+@contextlib.contextmanager
+def located(where: object) -> Iterator[None]:
+  """Puts a place, such as a file's line, before the message of a `UsageError`."""
+  try:
+    yield
+  except UsageError as error:
+    raise UsageError(f"{where}: {error}") from None
+
+
+def first_line(error: BaseException) -> str:
+  """The start of another library's message, to quote in one of ours."""
+  return str(error).strip().partition("\n")[0][:200]
 
 
 def unknown(

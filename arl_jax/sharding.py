@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from arl_jax.errors import UsageError
@@ -12,6 +13,7 @@ from arl_jax.errors import UsageError
 __all__ = ["RULES", "make_mesh", "of_tree"]
 
 AXES = ("data", "fsdp", "tensor")
+_AUTO = (AxisType.Auto,) * len(AXES)
 
 RULES: dict[str, tuple[str, ...]] = {
   "batch": ("data", "fsdp"),
@@ -40,9 +42,14 @@ def make_mesh(data: int = 1, fsdp: int = 1, tensor: int = 1) -> Mesh:
   return jax.make_mesh(
     shape,
     AXES,
-    axis_types=(AxisType.Auto,) * 3,
+    axis_types=_AUTO,
     devices=devices[:needed],
   )
+
+
+def local_mesh() -> Mesh:
+  """A mesh of this process's first device, for work that no other host joins."""
+  return Mesh(np.reshape(jax.local_devices()[:1], (1, 1, 1)), AXES, _AUTO)
 
 
 def shards(mesh: Mesh, axis: str) -> int:

@@ -13,7 +13,7 @@ import numpy as np
 from arl_jax import envs
 from arl_jax.envs.base import TextEnv
 from arl_jax.envs.scripted import QUICK
-from arl_jax.errors import ContractError
+from arl_jax.errors import ContractError, first_line
 from arl_jax.hosted import checks
 from arl_jax.hosted.base import HostedEnv
 from arl_jax.text import tokenizers as tokenizer_sources
@@ -133,8 +133,8 @@ def _blame(what: str) -> Iterator[None]:
   try:
     yield
   except Exception as error:
-    first_line = str(error).partition("\n")[0]
-    raise ContractError(f"{what}: {type(error).__name__}: {first_line}") from error
+    cause = f"{type(error).__name__}: {first_line(error)}"
+    raise ContractError(f"{what}: {cause}") from error
 
 
 def _layout(tree: Any) -> Any:

@@ -11,7 +11,7 @@ from arl_jax import models
 from arl_jax.learn import groups
 from arl_jax.learn.hosted import HostedLearner
 from arl_jax.run.building import assembly
-from arl_jax.run.storage import episodes
+from arl_jax.run.storage import episodes, recording
 from arl_jax.run.storage.folder import MODEL, RunFolder
 
 _SMALL = {"rollout.groups": 1, "rollout.group_size": 4}
@@ -29,8 +29,8 @@ def write(workdir, settings, steps=2):
   with contextlib.closing(built):
     for step in range(1, steps + 1):
       played = jax.device_get(play(jax.device_put(state, built.layout.shardings)))
-      records = episodes.as_records(
-        episodes.first_group(played), step, chat, config.agent
+      records = recording.as_records(
+        recording.first_group(played), step, chat, config.agent
       )
       text = "".join(json.dumps(x) + "\n" for x in records)
       folder.write(f"{episodes.EPISODES}/{step:06}.jsonl", text.encode())

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 from arl_jax.data import order, records
 from arl_jax.data.records import Record
-from arl_jax.errors import UsageError
+from arl_jax.errors import UsageError, located
+from arl_jax.strings import as_message, shared_start
 
 _Messages = list[tuple[str, str]]
 _TRUTH = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
@@ -46,7 +47,7 @@ def read(path: str, loss: str) -> list[Example]:
   examples = []
   found: list[tuple[Conversation, ...]]
   for where, record in records.read(path):
-    try:
+    with located(where):
       if loss == "sft":
         found = [(_demonstration(record),)]
       elif loss == "process_reward_model":
@@ -58,8 +59,6 @@ def read(path: str, loss: str) -> list[Example]:
         found = [(good,), (bad._replace(labels=(0.0,)),)]
       else:
         found = [(_unpaired(record),)]
-    except UsageError as error:
-      raise UsageError(f"{where}: {error}") from None
     examples += [Example(where, conversations) for conversations in found]
   return examples
 
@@ -68,15 +67,13 @@ def prompts(path: str) -> list[str]:
   """The different prompts in a file. Each must be one message of the user."""
   found = []
   for where, record in records.read(path):
-    try:
+    with located(where):
       messages = _messages(_field(record, "prompt", "prompt"), "user")
       if [role for role, _ in messages] != ["user"]:
         raise UsageError(
           "A prompt must be one message of the user. Give a system prompt in "
           "--agent.system."
         )
-    except UsageError as error:
-      raise UsageError(f"{where}: {error}") from None
     found.append(messages[0][1])
   return list(dict.fromkeys(found))
 
@@ -106,13 +103,6 @@ def texts(conversation: Conversation) -> list[str]:
   """All that is said in a conversation, in order."""
   turns = zip(conversation.asked, conversation.replies, strict=True)
   return [conversation.system, *(x for asked, steps in turns for x in (asked, *steps))]
-
-
-def shared_start(sequences: Sequence[Any]) -> Any:
-  """The longest beginning that some strings, or some lists, have in common."""
-  first, last = min(sequences), max(sequences)
-  pairs = enumerate(zip(first, last, strict=False))
-  return first[: next((i for i, (a, b) in pairs if a != b), len(first))]
 
 
 def _demonstration(record: Record) -> Conversation:
@@ -206,8 +196,7 @@ def _field(record: Record, name: str, needs: str) -> Any:
 def _text(value: Any) -> str:
   if not isinstance(value, str):
     raise UsageError(f"Expected text in quotes, not {str(value)[:30]!r}.")
-  # JSON can hold half of a surrogate pair, which no tokenizer takes.
-  return value.encode(errors="replace").decode().replace("\r\n", "\n").strip()
+  return as_message(value)
 
 
 def _label(value: Any) -> float:

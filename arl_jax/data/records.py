@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from arl_jax.errors import UsageError
+from arl_jax.errors import UsageError, located
 
 MAX_BYTES = 2**31
 MAX_DEPTH = 100
@@ -80,10 +80,8 @@ def objects(
   """Each object in JSON Lines or in a JSON list, after a name for its place."""
   listed = text.startswith("[", _skip(text, 0))
   for where, value in (_items if listed else _lines)(text, path, decoder):
-    try:
+    with located(where):
       yield where, _object(value)
-    except UsageError as error:
-      raise UsageError(f"{where}: {error}") from None
 
 
 def _lines(

@@ -7,7 +7,7 @@ from typing import Any
 
 from arl_jax import imports
 from arl_jax.data.records import Record, key_of, unique
-from arl_jax.errors import UsageError, unknown
+from arl_jax.errors import UsageError, first_line, unknown
 
 # A version and a slice both hold colons: gsm8k:1.0.0:train[:10%].
 _TFDS = re.compile(r"([^:]+(?::\d+\.[\d*]+\.[\d*]+)?)(?::(.+))?")
@@ -56,7 +56,7 @@ def tfds(spec: str, most: int) -> Iterator[tuple[str, Record]]:
   except UsageError:
     raise
   except Exception as error:  # TFDS has no base class of errors, and asserts on input.
-    cause = str(error).strip().split("\n")[0][:200]
+    cause = first_line(error)
     raise UsageError(
       f"Cannot read tfds:{spec} ({type(error).__name__}: {cause}). It must be a data "
       "set of text that can be downloaded, or is prepared as array_record."

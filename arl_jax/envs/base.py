@@ -10,7 +10,7 @@ from flax import struct
 from gymnax.environments import environment, spaces
 
 from arl_jax.envs import hashing
-from arl_jax.errors import UsageError, unknown
+from arl_jax.errors import UsageError, check_range, unknown
 from arl_jax.text.grammar import END, Command, Legal
 from arl_jax.text.script import OPENING, TASK, Script
 from arl_jax.text.templates import Template
@@ -157,8 +157,7 @@ class TextEnv(environment.Environment, abc.ABC):
       seats: A name for each of several agents. All see the task. Whoever moves first
         sees the opening, and each reply goes to whoever moves next.
     """
-    if not 1 <= max_turns <= MAX_TURNS:
-      raise UsageError(f"max_turns must be from 1 to {MAX_TURNS:,}, not {max_turns}.")
+    check_range("max_turns", max_turns, 1, MAX_TURNS)
     if not 0 <= test_share < 1:
       raise UsageError(f"test_share must be at least 0 and below 1, not {test_share}.")
     for name in set(tools) - set(commands):
@@ -395,6 +394,12 @@ class TextEnv(environment.Environment, abc.ABC):
   def observation_space(self, params: Any) -> spaces.Box:
     book = self.script.phrasebook
     return spaces.Box(0, len(book.phrases) - 1, (book.size,), jnp.int32)
+
+
+def check_test_share(share: float) -> None:
+  """Refuses a share that could leave one side of a small set of tasks empty."""
+  if share and not 0.1 <= share <= 0.5:
+    raise UsageError(f"test_share must be 0, or from 0.1 to 0.5, not {share}.")
 
 
 def total(rewards: Mapping[str, jax.Array], mover: Any = 0) -> jax.Array:

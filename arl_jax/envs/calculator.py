@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from arl_jax.envs import hashing, options
-from arl_jax.envs.base import Outcome, TextEnv
+from arl_jax.envs import hashing
+from arl_jax.envs.base import Outcome, TextEnv, check_test_share
+from arl_jax.errors import check_range
 from arl_jax.text.grammar import Command
 from arl_jax.text.templates import Integer, Template, Words
 
@@ -50,11 +51,11 @@ class Calculator(TextEnv):
       test_share: The share of questions that are held out.
       tools: Without them there is one turn, and the agent must work the answer out.
     """
-    options.check_range("difficulty", difficulty, 1, len(_FACTORS))
-    options.check_range("easy_share", easy_share, 0, 1)
-    options.check_range("price", price, 0, 1)
-    options.check_range("error_rate", error_rate, 0, 1)
-    options.check_test_share(test_share)
+    check_range("difficulty", difficulty, 1, len(_FACTORS))
+    check_range("easy_share", easy_share, 0, 1)
+    check_range("price", price, 0, 1)
+    check_range("error_rate", error_rate, 0, 1)
+    check_test_share(test_share)
     first, second = _FACTORS[difficulty - 1][1]
     second = max(second, *_EASY)
     number, by = Integer(0, first * second), Integer(1, second)

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from arl_jax.envs import hashing, masks, options
-from arl_jax.envs.base import Outcome, TextEnv
+from arl_jax.envs import hashing, masks
+from arl_jax.envs.base import Outcome, TextEnv, check_test_share
+from arl_jax.errors import check_range
 from arl_jax.text.grammar import Command
 from arl_jax.text.templates import Integer, Items, Repeat, Template, Words
 
@@ -51,10 +52,10 @@ class Countdown(TextEnv):
       attempts: The turns suffice for so many tries.
       test_share: The share of puzzles that are held out.
     """
-    options.check_range("difficulty", difficulty, 1, _MAX_STEPS)
-    options.check_range("largest", largest, 5, 100)
-    options.check_range("attempts", attempts, 1, 100)
-    options.check_test_share(test_share)
+    check_range("difficulty", difficulty, 1, _MAX_STEPS)
+    check_range("largest", largest, 5, 100)
+    check_range("attempts", attempts, 1, 100)
+    check_test_share(test_share)
     number = Integer(1, _LIMIT)
     puzzle = Template(
       "Make {target} from {numbers}.",

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from arl_jax.envs import masks, options
-from arl_jax.envs.base import Outcome, TextEnv
+from arl_jax.envs import masks
+from arl_jax.envs.base import Outcome, TextEnv, check_test_share
+from arl_jax.errors import check_range
 from arl_jax.text.grammar import Command
 from arl_jax.text.templates import Items, Repeat, Template, Words
 
@@ -49,9 +50,9 @@ class Crafting(TextEnv):
       distractors: The recipes that it does not need.
       test_share: The share of tasks that are held out.
     """
-    options.check_range("difficulty", difficulty, 1, len(_MADE))
-    options.check_range("distractors", distractors, 0, len(_MADE) - difficulty)
-    options.check_test_share(test_share)
+    check_range("difficulty", difficulty, 1, len(_MADE))
+    check_range("distractors", distractors, 0, len(_MADE) - difficulty)
+    check_test_share(test_share)
     made, item = Words(*_MADE), Words(*_ITEMS)
     recipe = Template("{thing} needs {parts}.", thing=made, parts=Repeat(item, 2))
     book = Repeat(recipe, difficulty + distractors, least=1)

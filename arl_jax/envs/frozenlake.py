@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from arl_jax.envs import grid, options, solvers
-from arl_jax.envs.base import Outcome, TextEnv
+from arl_jax.envs import grid, solvers
+from arl_jax.envs.base import Outcome, TextEnv, check_test_share
+from arl_jax.errors import check_range
 from arl_jax.text.grammar import Command
 
 _SYMBOLS = ("_", "H", "G", "P")
@@ -55,10 +56,10 @@ class FrozenLake(TextEnv):
       difficulty: The moves to the goal. From `size - 1` on, which 0 means, it is any
         cell at least that far.
     """
-    options.check_range("size", size, 3, grid.MAX_SIZE)
-    options.check_range("hole_share", hole_share, 0, 0.9)
-    options.check_test_share(test_share)
-    options.check_range("difficulty", difficulty, 0, hardest := size - 1)
+    check_range("size", size, 3, grid.MAX_SIZE)
+    check_range("hole_share", hole_share, 0, 0.9)
+    check_test_share(test_share)
+    check_range("difficulty", difficulty, 0, hardest := size - 1)
     rules = "You are P on a frozen lake. Walk over the ice _ to G. Avoid the holes H."
     super().__init__(
       instructions=rules + " You may slip to either side." * slippery,

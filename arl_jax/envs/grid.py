@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from arl_jax.envs import masks, options
+from arl_jax.envs import masks
+from arl_jax.errors import check_range
 from arl_jax.text.grammar import Command
 from arl_jax.text.templates import Repeat, Template, Words
 
@@ -56,7 +57,7 @@ def pick(key: jax.Array, allowed: jax.Array) -> jax.Array:
 
 def move_commands(moves_per_turn: int) -> dict[str, Template]:
   """The one command of a grid world: up to `moves_per_turn` directions."""
-  options.check_range("moves_per_turn", moves_per_turn, 1, MAX_MOVES_PER_TURN)
+  check_range("moves_per_turn", moves_per_turn, 1, MAX_MOVES_PER_TURN)
   word = Words(*DIRECTIONS)
   moves = word if moves_per_turn == 1 else Repeat(word, moves_per_turn, least=1)
   return {"move": Template("{moves}", moves=moves)}

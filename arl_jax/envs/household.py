@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from arl_jax.envs import hashing, masks, options
-from arl_jax.envs.base import Outcome, TextEnv
+from arl_jax.envs import hashing, masks
+from arl_jax.envs.base import Outcome, TextEnv, check_test_share
+from arl_jax.errors import check_range
 from arl_jax.text.grammar import Command
 from arl_jax.text.templates import Repeat, Template, Words
 
@@ -58,9 +59,9 @@ class Household(TextEnv):
       things: How many lie around.
       test_share: The share of tasks that are held out.
     """
-    options.check_range("difficulty", difficulty, 1, len(_HOUSE))
-    options.check_range("things", things, 2, len(_THINGS))
-    options.check_test_share(test_share)
+    check_range("difficulty", difficulty, 1, len(_HOUSE))
+    check_range("things", things, 2, len(_THINGS))
+    check_test_share(test_share)
     self._house = house = dict(list(_HOUSE.items())[:difficulty])
     room, thing = Words(*house), Words(*_THINGS[:things])
     place = Words(*(x for places in house.values() for x in places))

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from arl_jax.envs import hashing, options
-from arl_jax.envs.base import Outcome, TextEnv
+from arl_jax.envs import hashing
+from arl_jax.envs.base import Outcome, TextEnv, check_test_share
 from arl_jax.envs.people import NAMES
+from arl_jax.errors import check_range
 from arl_jax.text.grammar import Command
 from arl_jax.text.templates import Items, Repeat, Template, Words
 
@@ -52,10 +53,10 @@ class Lookup(TextEnv):
       relations: In each person's entry.
       test_share: The share of tasks that are held out.
     """
-    options.check_range("difficulty", difficulty, 1, _MAX_HOPS)
-    options.check_range("people", people, 4, len(NAMES))
-    options.check_range("relations", relations, 2, len(_RELATIONS))
-    options.check_test_share(test_share)
+    check_range("difficulty", difficulty, 1, _MAX_HOPS)
+    check_range("people", people, 4, len(NAMES))
+    check_range("relations", relations, 2, len(_RELATIONS))
+    check_test_share(test_share)
     name, relation = Words(*NAMES[:people]), Words(*_RELATIONS[:relations])
     chain = Repeat(relation, difficulty, least=1, separator=" of the ")
     fact = Template("{relation} {name}", relation=relation, name=name)

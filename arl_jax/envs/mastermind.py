@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from arl_jax.envs import options
-from arl_jax.envs.base import Outcome, TextEnv
+from arl_jax.envs.base import Outcome, TextEnv, check_test_share
+from arl_jax.errors import check_range
 from arl_jax.text.grammar import Command
 from arl_jax.text.templates import Integer, Items, Repeat, Template, Words
 
@@ -53,10 +53,10 @@ class Mastermind(TextEnv):
       max_turns: The most guesses.
       test_share: The share of tasks, each a code with its clues, that are held out.
     """
-    options.check_range("difficulty", difficulty, 1, len(_COLOURS) - 1)
-    options.check_range("length", length, 3, _MAX_LENGTH)
-    options.check_range("clues", clues, 0, 16)
-    options.check_test_share(test_share)
+    check_range("difficulty", difficulty, 1, len(_COLOURS) - 1)
+    check_range("length", length, 3, _MAX_LENGTH)
+    check_range("clues", clues, 0, 16)
+    check_test_share(test_share)
     colour, count = Words(*_COLOURS[: difficulty + 1]), Integer(0, length)
     code = Repeat(colour, length)
     feedback = Template("{exact} exact, {near} near.", exact=count, near=count)

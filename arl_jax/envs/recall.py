@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from arl_jax.envs import hashing, options
-from arl_jax.envs.base import MAX_TURNS, Outcome, TextEnv
+from arl_jax.envs import hashing
+from arl_jax.envs.base import MAX_TURNS, Outcome, TextEnv, check_test_share
 from arl_jax.envs.people import NAMES
+from arl_jax.errors import check_range
 from arl_jax.text.grammar import Command
 from arl_jax.text.templates import Template, Words
 
@@ -54,12 +55,12 @@ class Recall(TextEnv):
       askable: Only the first so many people are asked about; 0 for all. The agent is
         not told.
     """
-    options.check_range("people", people, 2, len(NAMES))
-    options.check_range("questions", questions, 1, people)
-    options.check_range("difficulty", difficulty, 1, MAX_TURNS // 2)
-    options.check_range("distractor_share", distractor_share, 0, 1)
-    options.check_range("askable", askable, 0, people)
-    options.check_test_share(test_share)
+    check_range("people", people, 2, len(NAMES))
+    check_range("questions", questions, 1, people)
+    check_range("difficulty", difficulty, 1, MAX_TURNS // 2)
+    check_range("distractor_share", distractor_share, 0, 1)
+    check_range("askable", askable, 0, people)
+    check_test_share(test_share)
     name, city = Words(*NAMES[:people]), Words(*_CITIES)
     statement = Template(
       "{name} {verb} {city}.", name=name, verb=Words("likes", "moves to"), city=city

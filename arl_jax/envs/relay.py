@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from arl_jax.envs import options
 from arl_jax.envs.base import Outcome, Scene, TextEnv
+from arl_jax.errors import check_range
 from arl_jax.text.grammar import Command
 from arl_jax.text.templates import Integer, Template, Words
 
@@ -31,7 +31,7 @@ class Relay(TextEnv):
       doors: How many there are. There are as many words, which mean nothing at first.
       mute: The runner always hears the first word, so the best is 1 in `doors`.
     """
-    options.check_range("doors", doors, 2, len(_SIGNALS))
+    check_range("doors", doors, 2, len(_SIGNALS))
     door, word = Integer(1, doors), Words(*_SIGNALS[:doors])
     super().__init__(
       instructions="The scout sends one word. Then the runner opens one door.",

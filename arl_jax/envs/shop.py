@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from arl_jax.envs import hashing, masks, options
-from arl_jax.envs.base import MAX_TURNS, Outcome, TextEnv
+from arl_jax.envs import hashing, masks
+from arl_jax.envs.base import MAX_TURNS, Outcome, TextEnv, check_test_share
+from arl_jax.errors import check_range
 from arl_jax.text.grammar import Command
 from arl_jax.text.templates import Integer, Items, Repeat, Template, Words
 
@@ -64,9 +65,9 @@ class Shop(TextEnv):
       max_turns: The most turns in an episode. Five are enough.
       test_share: The share of tasks that are held out.
     """
-    options.check_range("difficulty", difficulty, 1, _MAX_RESULTS)
-    options.check_range("max_turns", max_turns, 5, MAX_TURNS)
-    options.check_test_share(test_share)
+    check_range("difficulty", difficulty, 1, _MAX_RESULTS)
+    check_range("max_turns", max_turns, 5, MAX_TURNS)
+    check_test_share(test_share)
     kind, material, option = Words(*_KINDS), Words(*_MATERIALS), Words(*_OPTIONS)
     price, number = Integer(1, _DEAREST), Integer(1, difficulty)
     line = Template(

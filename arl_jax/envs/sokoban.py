@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from arl_jax.envs import grid, levels, options, solvers
-from arl_jax.envs.base import Outcome, TextEnv
-from arl_jax.errors import UsageError
+from arl_jax.envs import grid, levels, solvers
+from arl_jax.envs.base import Outcome, TextEnv, check_test_share
+from arl_jax.errors import UsageError, check_range
 from arl_jax.text.grammar import Command
 
 # Floor, box and player, each off and on a target; then a wall.
@@ -82,12 +82,12 @@ class Sokoban(TextEnv):
           "Leave those options out."
         )
       size, difficulty = self._levels.shape[1] + 2, 1
-    options.check_range("size", size, 5, grid.MAX_SIZE)
-    options.check_range(f"At size {size}, boxes", boxes, 1, (size - 2) ** 2 // 4)
-    options.check_range("wall_share", wall_share, 0, 1)
-    options.check_test_share(test_share)
+    check_range("size", size, 5, grid.MAX_SIZE)
+    check_range(f"At size {size}, boxes", boxes, 1, (size - 2) ** 2 // 4)
+    check_range("wall_share", wall_share, 0, 1)
+    check_test_share(test_share)
     hardest = min(max_turns * moves_per_turn, _MAX_WALK)
-    options.check_range("difficulty", difficulty, 0, max(hardest, 0))
+    check_range("difficulty", difficulty, 0, max(hardest, 0))
     super().__init__(
       instructions=(
         "You are P in a walled room. Push each box X onto a target O. You cannot pull. "

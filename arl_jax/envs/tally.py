@@ -8,8 +8,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from arl_jax.envs import hashing, options
-from arl_jax.envs.base import Outcome, TextEnv
+from arl_jax.envs import hashing
+from arl_jax.envs.base import Outcome, TextEnv, check_test_share
+from arl_jax.errors import check_range
 from arl_jax.text.grammar import Command
 from arl_jax.text.templates import Integer, Items, Repeat, Template, Words
 
@@ -28,10 +29,10 @@ class Tally(TextEnv):
       base: What the sum is divided by. Each digit is below it.
       test_share: The share of sums that are held out.
     """
-    options.check_range("difficulty", difficulty, 1, 100)
-    options.check_range("fewest", fewest, 1, 100)
-    options.check_range("base", base, 4, 10)
-    options.check_test_share(test_share)
+    check_range("difficulty", difficulty, 1, 100)
+    check_range("fewest", fewest, 1, 100)
+    check_range("base", base, 4, 10)
+    check_test_share(test_share)
     digit = Integer(0, base - 1)
     super().__init__(
       instructions=f"Add the numbers, and give the remainder on division by {base}.",

@@ -12,7 +12,7 @@ import warnings
 from collections.abc import Generator, Sequence
 from typing import Any
 
-from arl_jax import sandbox
+from arl_jax import sandbox, strings
 from arl_jax.errors import UsageError
 
 _LIMITS = sandbox.Limits()
@@ -175,4 +175,4 @@ class _Trial:
       self.broken = True
       slow = isinstance(error, TimeoutError)
       return "it ran out of time" if slow else "it exited, or used too much memory"
-    return json.loads(said)["fault"].encode(errors="replace").decode()
+    return strings.encodable(json.loads(said)["fault"])

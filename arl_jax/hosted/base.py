@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from arl_jax.data import load_tasks
 from arl_jax.errors import InfrastructureError as InfrastructureError
-from arl_jax.errors import UsageError
+from arl_jax.errors import UsageError, located
 
 Task = dict[str, Any]
 """All that defines one task, as plain data. A group's episodes get the same one."""
@@ -104,10 +104,8 @@ class HostedEnv(abc.ABC):
     """The tasks in a file. `columns` says which of its columns has which meaning."""
     tasks = []
     for row in load_tasks(path, columns):
-      try:
+      with located(row.where):
         tasks.append(self.parse(row))
-      except UsageError as error:
-        raise UsageError(f"{row.where}: {error}") from None
     return tasks
 
   def parse(self, row: Mapping[str, Any]) -> Task:

@@ -14,7 +14,7 @@ from collections.abc import Callable, Mapping, Sequence
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
-from arl_jax import consult
+from arl_jax import consult, strings
 from arl_jax.errors import InfrastructureError, UsageError
 from arl_jax.hosted import scripted
 from arl_jax.hosted.base import HostedEnv, Step, Task, checked
@@ -155,10 +155,7 @@ def _close(env: HostedEnv | None) -> Any:
 
 
 def _plain(text: str) -> str:
-  """Within the limit, and without lone surrogates, which no tokenizer takes."""
-  if len(text) > MAX_CHARACTERS:
-    text = text[: MAX_CHARACTERS // 2] + text[-MAX_CHARACTERS // 2 :]
-  return text.encode(errors="replace").decode()
+  return strings.encodable(strings.without_middle(text, MAX_CHARACTERS, ""))
 
 
 def _end_with(parent: int) -> None:

@@ -10,8 +10,9 @@ import numpy as np
 
 from arl_jax.data import order
 from arl_jax.data.config import DataConfig
-from arl_jax.data.layouts import Conversation, Example, shared_start
-from arl_jax.errors import UsageError
+from arl_jax.data.layouts import Conversation, Example
+from arl_jax.errors import UsageError, located
+from arl_jax.strings import shared_start
 from arl_jax.text.chat import Chat
 from arl_jax.trajectory import Allowed, Prefixes, Source, Support, Tokens
 
@@ -144,10 +145,8 @@ class Dataset:
         ids, labels = np.array(example.ids, np.int32), np.where(example.marked, 1, -1)
         yield [_Row(ids, labels.astype(np.float32), int(labels.argmax()))]
         continue
-      try:
+      with located(example.where):
         rows = [self._encode(x, chat_for(x.system)) for x in example.conversations]
-      except UsageError as error:
-        raise UsageError(f"{example.where}: {error}") from None
       if (length := max(len(row.ids) for row in rows)) <= self._limit:
         yield rows
       elif not skip:

@@ -33,15 +33,13 @@ class Origin:
   Attributes:
     policy: The agent.
     abstract: The shapes and shardings of what `load` returns.
-    width: Of the model's hidden states.
   """
 
   def __init__(self, policy: Policy, loader: Loader | None, *, critic: bool = False):
     """Without a loader, the model loads itself. `critic` asks for a value head too."""
     self.policy, self._loader = policy, loader
     self.abstract = abstract_weights(policy.model, policy.mesh, critic)
-    matrix = jax.eval_shape(policy.model.output_matrix, self.abstract["model"])
-    outputs, self.width = matrix.shape
+    outputs = len(jax.eval_shape(policy.model.output_matrix, self.abstract["model"]))
     if outputs < (tokens := policy.distribution.vocab_size):
       raise UsageError(
         f"The tokenizer has {tokens} tokens, but the model only {outputs}. Give the "

@@ -111,7 +111,7 @@ class StateLayout:
     )
     reference = policy.cast(params) if self._algorithm.has_reference else {}
     if self._algorithm.has_critic:
-      params["critic"] = weights.get("critic") or value_head.init(self._origin.width)
+      params["critic"] = weights.get("critic") or value_head.init(policy.width)
     zero = jnp.zeros((), jnp.int32)
     return State(
       step=zero,

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from etils import epath
 from flax import traverse_util
 
-from arl_jax.errors import UsageError
+from arl_jax.errors import UsageError, located
 from arl_jax.models import (
   attention,
   checks,
@@ -293,13 +293,11 @@ def pretrained(
       raise UsageError(f"{source} is only a LoRA adapter. Give the merged model.")
     raise hub.missing(source, hub.CONFIG)
   generation = hub.read_json(source, hub.GENERATION_CONFIG) or {}
-  try:
+  with located(source):
     architecture = Architecture.from_config(config)
     if architecture.vision:
       vision.check_preprocessor(hub.read_json(source, hub.PREPROCESSOR_CONFIG) or {})
     stop_ids = dict.fromkeys(_stop_ids(config) + _stop_ids(generation))
-  except UsageError as error:
-    raise UsageError(f"{source}: {error}") from None
   return Decoder(
     architecture,
     options,

@@ -127,8 +127,7 @@ def works(name: str) -> bool:
 
     return np.asarray(jax.jit(with_gradients)(*arrays), np.float32)
 
-  device = np.reshape(jax.local_devices()[0], (1, 1, 1))
-  mesh = Mesh(device, sharding.AXES, (jax.sharding.AxisType.Auto,) * 3)
+  mesh = sharding.local_mesh()
   want = results(plain.attention)
   try:
     got = results(functools.partial(attention, mesh, name))

@@ -8,7 +8,7 @@ import huggingface_hub
 from etils import epath
 from huggingface_hub import errors
 
-from arl_jax.errors import UsageError
+from arl_jax.errors import UsageError, first_line
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
@@ -18,6 +18,7 @@ WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
+_MAX_JSON_BYTES = 2**24
 
 
 def is_folder(source: str) -> bool:
@@ -54,7 +55,7 @@ def find(source: str, filename: str) -> epath.Path | None:
       "private model, run `hf auth login`."
     ) from None
   except OSError as error:
-    reason = str(error).partition("\n")[0]
+    reason = first_line(error)
     raise UsageError(
       f"Could not download {filename} of {source} ({reason}). Check the name and the "
       "network, or give a folder."
@@ -81,9 +82,11 @@ def read_json(source: str, filename: str) -> dict[str, Any] | None:
   path = find(source, filename)
   if path is None:
     return None
+  if path.stat().length > _MAX_JSON_BYTES:
+    raise damaged(path, f"over {_MAX_JSON_BYTES:,} bytes")
   try:
     contents = json.loads(path.read_bytes())
-  except ValueError as error:
+  except (ValueError, RecursionError) as error:
     raise damaged(path, error) from None
   if not isinstance(contents, dict):
     raise damaged(path, "not a JSON object")

@@ -66,6 +66,10 @@ class Policy:
       for name, part in params.items()
     }
 
+  def for_decoding(self, params: Params) -> Params:
+    """The weights for the many small passes of one rollout."""
+    return params | {"model": self.model.for_decoding(params["model"])}
+
   def head(self, params: Params) -> jax.Array:
     """The matrix that `distribution` multiplies hidden states by."""
     return self.distribution.head(self.model.output_matrix(params["model"]))

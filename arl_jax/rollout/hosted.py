@@ -18,7 +18,6 @@ from absl import logging
 
 from arl_jax import sharding
 from arl_jax.abilities import PLAIN, Abilities
-from arl_jax.data.layouts import shared_start
 from arl_jax.errors import UsageError
 from arl_jax.hosted.base import HostedEnv
 from arl_jax.hosted.taskset import TaskSet
@@ -33,6 +32,7 @@ from arl_jax.rollout.blank import Shape, blank
 from arl_jax.rollout.config import RolloutConfig
 from arl_jax.rollout.episode import FAULTS, TOO_LONG, Episode, Rules
 from arl_jax.rollout.sampler import Orders, Sampler, Weights, Written, bucket
+from arl_jax.strings import shared_start
 from arl_jax.text.binding import Span
 from arl_jax.text.framing import Framing
 from arl_jax.trajectory import Prefixes, Trajectory

@@ -118,8 +118,7 @@ class Sampler:
     return jax.tree.map(np.array, self._fetch(context.record.tokens))
 
   def _decoding_copy(self, params: Params) -> Params:
-    params = jax.tree.map(jnp.copy, self._policy.cast(params))
-    return params | {"model": self._policy.model.for_decoding(params["model"])}
+    return self._policy.for_decoding(jax.tree.map(jnp.copy, self._policy.cast(params)))
 
   def _opened(self, params: Params, prefixes: Prefixes, rows_each: int) -> Context:
     with self._policy.precision():

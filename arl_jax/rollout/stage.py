@@ -121,10 +121,7 @@ class Stage:
     """`players` are by seat. The environment's own player takes any other seat."""
     self.layout, self._env, self._players = layout, layout.env, players
     self._env_params, self._version = env_params, version
-    self._decoding = {
-      i: params | {"model": policy.model.for_decoding(params["model"])}
-      for i, (policy, params) in players.items()
-    }
+    self._decoding = {i: x.policy.for_decoding(x.params) for i, x in players.items()}
     self._prefixes: dict[int, Any] = {}
 
   def open(self, prefixes: Prefixes, states: EnvState, openings: jax.Array) -> Live:

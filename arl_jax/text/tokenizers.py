@@ -8,7 +8,7 @@ import tokenizers
 import transformers
 from tokenizers import pre_tokenizers
 
-from arl_jax.errors import UsageError
+from arl_jax.errors import UsageError, first_line
 
 _PLAIN_TEMPLATE = (
   "{{ bos_token if bos_token and bos_token != eos_token else '' }}"
@@ -36,7 +36,7 @@ def load(name: str) -> Any:
     )
   except (OSError, ValueError) as error:
     raise UsageError(
-      f"No tokenizer could be read from {name!r}: {str(error).splitlines()[0]} "
+      f"No tokenizer could be read from {name!r}: {first_line(error)} "
       "Point --model.tokenizer at a hub name or folder that has one."
     ) from None
   if len(tokenizer) <= len(tokenizer.added_tokens_decoder):

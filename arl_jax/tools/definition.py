@@ -7,7 +7,8 @@ import typing
 from collections.abc import Callable, Iterable, Mapping
 from typing import Annotated, Any
 
-from arl_jax.errors import InfrastructureError, UsageError, unknown
+from arl_jax.errors import InfrastructureError, UsageError, first_line, unknown
+from arl_jax.strings import without_middle
 from arl_jax.tools.parsing import BadCall, Call
 
 
@@ -64,7 +65,9 @@ def tool(function: Callable[..., Any]) -> Tool:
       return False
 
   if not inspect.isroutine(function):
-    raise UsageError(f"A tool must be a function, not {clip(repr(function), 60)}.")
+    raise UsageError(
+      f"A tool must be a function, not {without_middle(repr(function), 60)}."
+    )
   name = function.__name__
   doc = docstring_parser.parse(inspect.getdoc(function) or "")
   if not doc.description:
@@ -80,7 +83,7 @@ def tool(function: Callable[..., Any]) -> Tool:
   except (NameError, pydantic.PydanticUserError) as error:
     raise UsageError(
       f"The tool {name} has a type that JSON cannot give "
-      f"({clip(str(error).splitlines()[0], 100)}). Use str, int, float, bool, list, "
+      f"({without_middle(first_line(error), 100)}). Use str, int, float, bool, list, "
       "dict, Literal, an enum or a dataclass."
     ) from None
   del parameters["title"]
@@ -127,7 +130,9 @@ def check_call(call: Call, schemas: Iterable[Mapping[str, Any]]) -> None:
 
   known = {x["function"]["name"]: x["function"]["parameters"] for x in schemas}
   if call.name not in known:
-    raise BadCall(clip(str(unknown("tool", clip(call.name, 40), known)), 300))
+    raise BadCall(
+      without_middle(str(unknown("tool", without_middle(call.name, 40), known)), 300)
+    )
   schema = known[call.name]
   # With a registry of its own, the validator does not fetch what a $ref points to.
   validator = jsonschema.validators.validator_for(schema)(
@@ -141,26 +146,16 @@ def check_call(call: Call, schemas: Iterable[Mapping[str, Any]]) -> None:
     ) from None
   if error is None:
     return
-  message = error.message.replace(repr(error.instance), clip(repr(error.instance), 40))
+  message = error.message.replace(
+    repr(error.instance), without_middle(repr(error.instance), 40)
+  )
   if not error.absolute_path:
     takes = ", ".join(schema.get("properties", ())) or "no arguments"
-    message = f"{clip(message, 100)}. It takes {takes}"
+    message = f"{without_middle(message, 100)}. It takes {takes}"
   raise _refusal(call.name, error.absolute_path, message)
 
 
 def _refusal(name: str, path: Iterable[str | int], message: str) -> BadCall:
-  where = clip(".".join(map(str, path)), 40)
+  where = without_middle(".".join(map(str, path)), 40)
   subject = f"Bad {where} for {name}" if where else f"Bad arguments for {name}"
-  return BadCall(f"{subject}: {clip(message, 200)}.")
-
-
-def clip(text: str, limit: int) -> str:
-  """At most `limit` characters: the start and the end, with the cut marked.
-
-  >>> clip("abcdefghijklmnopqrstuvwxyz", 13)
-  'abcd[...]wxyz'
-  """
-  if len(text) <= limit:
-    return text
-  half = max(limit - 5, 2) // 2
-  return f"{text[:half]}[...]{text[-half:]}"
+  return BadCall(f"{subject}: {without_middle(message, 200)}.")

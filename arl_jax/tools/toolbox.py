@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 from arl_jax import imports
 from arl_jax.errors import InfrastructureError, UsageError, check_at_least
-from arl_jax.tools.definition import Tool, check_call, clip, tool
+from arl_jax.strings import encodable, without_middle
+from arl_jax.tools.definition import Tool, check_call, tool
 from arl_jax.tools.parsing import BadCall, parse_calls
 from arl_jax.tools.servers import Server
 
@@ -89,7 +90,7 @@ class Toolbox:
     if len(ready) > 1:
       results = [f"{i}: {x}" for i, x in enumerate(results, 1)]
     share = (self._max_reply + 1) // len(ready) - 1
-    return Reply("\n".join(clip(x, share) for x in results), len(ready))
+    return Reply("\n".join(without_middle(x, share) for x in results), len(ready))
 
   def close(self) -> None:
     """Stops the servers. Using the toolbox again starts them again."""
@@ -114,7 +115,7 @@ class Toolbox:
       raise
     except (Exception, SystemExit) as error:
       result = f"Error: {type(error).__name__}: {error}"
-    return result.encode(errors="replace").decode() or "(no output)"
+    return encodable(result) or "(no output)"
 
   def _wait(self, awaitable: Any) -> Any:
     import anyio.from_thread

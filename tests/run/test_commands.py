@@ -18,7 +18,7 @@ import arl_jax
 from arl_jax.run import cli
 from arl_jax.run.building import assembly
 from arl_jax.run.evaluating import intervals
-from arl_jax.run.storage import episodes, trained
+from arl_jax.run.storage import recording, trained, transcripts
 from arl_jax.run.storage.folder import RunFolder
 from arl_jax.run.training import dry_run, reporter
 
@@ -188,7 +188,7 @@ def test_transformers_gives_the_exported_model_the_same_log_probs(
   (weights,) = opened.weights(play.policy.model, play.policy.mesh)
   played = jax.jit(play)(weights, jax.random.key(0), play.env.default_params)
   digits = tokenizer.convert_tokens_to_ids(list("123456789"))
-  for record in episodes.as_records(played, 0, play.binding.chat):
+  for record in recording.as_records(played, 0, play.binding.chat):
     (context,) = record["contexts"]
     ids = tokenizer.encode(context["text"])
     assert ids == context["prefix"] + context["ids"]
@@ -317,7 +317,9 @@ def test_a_transcript_cannot_drive_the_terminal():
     "source": [2] * len(ids),
   }
   record = {"step": 1, "ending": "failure", "return": 0, "contexts": [context]}
-  assert episodes.transcript(record, chat).endswith("env | Go.\n  agent | \\x1b[2Jhi")
+  assert transcripts.transcript(record, chat).endswith(
+    "env | Go.\n  agent | \\x1b[2Jhi"
+  )
 
 
 def test_wilsons_interval_matches_published_values():

@@ -24,10 +24,12 @@ from arl_jax.policy.config import AgentConfig
 from arl_jax.policy.context import Record, open_context, tokens_of
 from arl_jax.policy.policy import Policy
 from arl_jax.policy.turn import Cue, take_turn
+from arl_jax.rollout.sampler import bucket
 from arl_jax.run.building import opening
-from arl_jax.run.storage import alone
+from arl_jax.run.storage import trained
 from arl_jax.run.storage.folder import is_run
 from arl_jax.run.system import machine
+from arl_jax.strings import as_message, without_middle
 from arl_jax.text import tokenizers
 from arl_jax.text.chat import Chat
 from arl_jax.text.grammar import Grammar
@@ -82,7 +84,7 @@ class _Local:
 
   def complete(self, request: consult.Complete) -> str:
     budget = min(request.max_tokens, self._room // 2)
-    ids = _ends(self._prompt(request.conversation), self._room - budget)
+    ids = without_middle(self._prompt(request.conversation), self._room - budget, [])
     policy = self._writer(budget, request.temperature or _GREEDY)
     seed = request.seed if request.temperature else 0
     written, sampled = jax.device_get(
@@ -106,7 +108,7 @@ class _Local:
     return [float(log_probs[self._words.encode(lead + x)[0]]) for x in request.words]
 
   def score(self, request: consult.Score) -> float:
-    ids = _ends(self._encode(request.conversation)[0], self._room)
+    ids = without_middle(self._encode(request.conversation)[0], self._room, [])
     # The head was trained on the output just before the reply's last token.
     return float(_value(self._policy, self._weights, self._padded(ids[:-1])))
 
@@ -135,7 +137,7 @@ class _Local:
 
   def _padded(self, ids: list[int]) -> Prefixes:
     """One prefix, padded to a power of two so that few sizes are compiled."""
-    size = min(max(_SMALLEST_BUCKET, 1 << (len(ids) - 1).bit_length()), self._room)
+    size = min(bucket(len(ids), _SMALLEST_BUCKET), self._room)
     padded: Any = np.array([ids + [0] * (size - len(ids))], np.int32)
     length: Any = np.array([len(ids)], np.int32)
     return Prefixes(padded, length)
@@ -143,16 +145,13 @@ class _Local:
 
 @functools.cache
 def _open(name: str) -> _Local:
-  mesh = alone.mesh()
+  mesh = sharding.local_mesh()
   if is_run(name):
-    run = alone.find(name)
+    run = trained.find(name)
     config = machine.with_dtype(run.config)
     words = opening.vocabulary(config.model, run.saved, list)
     model = opening.policy_model(config.model, run.saved, lambda: words, mesh).model
-    weights, scores = (
-      alone.weights(run, model, mesh),
-      config.algo.loss == "reward_model",
-    )
+    weights, scores = run.weights_alone(model, mesh), config.algo.loss == "reward_model"
     return _Local(model, words, weights, mesh, config.model.dtype, config.agent, scores)
   model, words = models.pretrained(name), Vocabulary(tokenizers.load(name))
   weights = {"model": model.load(jax.random.key(0), sharding.named(mesh))}
@@ -162,15 +161,7 @@ def _open(name: str) -> _Local:
 
 def _tidy(text: str) -> str:
   """A message as the offline stages read it, and short enough to tokenise quickly."""
-  text = _ends(text, _MOST_CHARACTERS).encode(errors="replace").decode()
-  return text.replace("\r\n", "\n").strip()
-
-
-def _ends(items: Any, most: int) -> Any:
-  """A text or a list, without as much of its middle as is over the limit."""
-  if len(items) <= most:
-    return items
-  return items[: most // 2] + items[most // 2 - most :]
+  return as_message(without_middle(text, _MOST_CHARACTERS, ""))
 
 
 def _last_hidden(policy: Policy, weights: Params, prompt: Prefixes) -> jax.Array:
@@ -206,6 +197,6 @@ def _write(
   cue = Cue(observation, jnp.ones(1, bool), jax.random.key(seed)[None], zero, zero)
   with policy.precision():
     context = open_context(policy, weights, prompt, 1, size)
-    decoding = weights | {"model": policy.model.for_decoding(weights["model"])}
+    decoding = policy.for_decoding(weights)
     context, _ = take_turn(policy, decoding, context, cue, unread=1, limit=size)
   return context.record.tokens.ids[0], context.record.tokens.sampled[0]

@@ -5,9 +5,9 @@ import math
 from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
-from arl_jax.data.layouts import shared_start
 from arl_jax.run.storage import conversation
 from arl_jax.run.storage.episodes import Record
+from arl_jax.strings import shared_start
 from arl_jax.text.chat import Chat
 from arl_jax.trajectory import Source
 

@@ -17,7 +17,7 @@ from arl_jax.rollout.hosted import Setting
 from arl_jax.run.building import assembly
 from arl_jax.run.configuration.config import Config
 from arl_jax.run.evaluating import outcomes, subjects
-from arl_jax.run.storage import episodes
+from arl_jax.run.storage import recording, transcripts
 from arl_jax.run.system import machine
 
 _PLAYERS = ("person", "expert", "random")
@@ -43,11 +43,11 @@ def watch(workdir: str, overrides: Mapping[str, Any]) -> None:
   trials, contestants, _ = subjects.of_run(run)
   chat = trials.parts.origin.policy.actions.chat
   for played, tasks in trials.batches(contestants[run.config.eval.member]):
-    records = episodes.as_records(played, run.step, chat)
+    records = recording.as_records(played, run.step, chat)
     counted = outcomes.counted(played, tasks, run.config.eval.choose)
     for i in counted[: trials.count - tasks.start].flat:
       if machine.is_leader():
-        print(episodes.transcript(records[i], chat), end="\n\n")
+        print(transcripts.transcript(records[i], chat), end="\n\n")
 
 
 def _play_compiled(config: Config, env: envs.TextEnv, who: str) -> None:
@@ -87,13 +87,15 @@ def _play_hosted(config: Config, setting: Setting, who: str) -> None:
 
 
 def _ask(text: str) -> str:
-  print(episodes.speech("env", text))
-  return input(episodes.speech("agent", "") + " ")
+  print(transcripts.speech("env", text))
+  return input(transcripts.speech("agent", "") + " ")
 
 
 def _show(seen: Sequence[str], said: Sequence[str], ending: str, total: float) -> None:
   """Each command with what came before it, and then the end."""
   for text, command in zip(seen, said, strict=False):
-    print(episodes.speech("env", text), episodes.speech("agent", command), sep="\n")
-  print(episodes.speech("env", seen[-1]))
+    print(
+      transcripts.speech("env", text), transcripts.speech("agent", command), sep="\n"
+    )
+  print(transcripts.speech("env", seen[-1]))
   print(f"{ending}, return {total:.2f}\n")

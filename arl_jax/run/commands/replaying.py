@@ -15,7 +15,7 @@ from arl_jax.rollout.hosted import Setting
 from arl_jax.run.building import assembly
 from arl_jax.run.commands import differences
 from arl_jax.run.configuration.config import Config, MeshConfig
-from arl_jax.run.storage import conversation, episodes
+from arl_jax.run.storage import conversation, episodes, recording
 from arl_jax.run.storage import folder as folders
 from arl_jax.run.storage.episodes import Record
 from arl_jax.run.storage.folder import RunFolder
@@ -116,7 +116,7 @@ class _Replay:
           f"An episode in {name} cannot be played. {error} Check that the file, the "
           "environment and its tasks are the run's own."
         ) from None
-      replays = episodes.as_records(
+      replays = recording.as_records(
         self._judged(played.trajectory), 0, self._chat, self._agent
       )
       for i, record in enumerate(group):

@@ -128,6 +128,11 @@ class MeshConfig(Settings):
         f"The mesh {sizes} needs sizes of at least 1; one of them may be -1."
       )
 
+  @property
+  def devices(self) -> int:
+    """The fewest that it takes."""
+    return abs(self.data * self.fsdp * self.tensor)
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class HostsConfig(Settings):

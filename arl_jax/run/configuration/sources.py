@@ -11,7 +11,7 @@ from typing import Any
 import yaml
 
 from arl_jax import imports
-from arl_jax.errors import UsageError, unknown
+from arl_jax.errors import UsageError, located, unknown
 from arl_jax.learn.methods import METHODS
 from arl_jax.run.configuration import yaml_text
 from arl_jax.run.configuration.config import FIELDS, SECTIONS, Config, unflatten
@@ -81,7 +81,7 @@ def read(source: bytes, where: str) -> dict[str, Any]:
   root = yaml_text.parse(source, where)
   if root is None:
     raise UsageError(f"{where} is empty. Write the settings in it, or name a preset.")
-  try:
+  with located(where):
     top = yaml_text.entries(root)
     top.pop("versions", None)
     if (stamp := top.pop("format_version", None)) and stamp.value != str(
@@ -97,8 +97,6 @@ def read(source: bytes, where: str) -> dict[str, Any]:
         raise UsageError(f"{name} is given again on line {yaml_text.line_of(node)}.")
       values[name] = node
     return _convert(values)
-  except UsageError as error:
-    raise UsageError(f"{where}: {error}") from None
 
 
 def _read_source(source: str | os.PathLike[str]) -> dict[str, Any]:

@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import os
-import statistics
 from collections.abc import Mapping
 from typing import Any
 
@@ -114,10 +113,7 @@ def _score(run: Trained) -> Result:
   test, states = HeldOut(fitter), run.states(fitter.layout.abstract)
   if not run.config.data.test_path:
     fitter.check_resumed(states[0])  # Or some of these might have been trained on.
-  each = [test.figures(state) for state in states]
-  result: Result = {name: statistics.fmean(x[name] for x in each) for name in each[0]}
-  result["examples"] = len(fitter.dataset.test)
-  return result | ({"by_seed": each} if len(each) > 1 else {})
+  return test.figures(states) | {"examples": len(fitter.dataset.test)}
 
 
 def _play(subject: Subject) -> Result:

@@ -1,5 +1,9 @@
 """Scores the examples that an offline stage has held out."""
 
+import statistics
+from collections.abc import Sequence
+from typing import Any
+
 import jax
 import numpy as np
 
@@ -20,8 +24,13 @@ class HeldOut:
     self._dataset, everywhere = fitter.dataset, sharding.named(fitter.policy.mesh)
     self._measure = jax.jit(fitter.measure, out_shardings=everywhere)
 
-  def figures(self, state: State) -> dict[str, float]:
-    """Of one seed."""
+  def figures(self, states: Sequence[State]) -> dict[str, Any]:
+    """The means over the seeds' states; with several, also each one's, in `by_seed`."""
+    each = [self._of_seed(state) for state in states]
+    means = {name: statistics.fmean(x[name] for x in each) for name in each[0]}
+    return means | ({"by_seed": each} if len(each) > 1 else {})
+
+  def _of_seed(self, state: State) -> dict[str, float]:
     batches = self._dataset.test_batches()
     parts = [jax.device_get(self._measure(state, x)) for x in batches]
     sums, count = jax.tree.map(lambda *x: np.sum(x, dtype=float), *parts)

@@ -1,7 +1,5 @@
 """Evaluation during training, as more metrics of a step."""
 
-import statistics
-
 from arl_jax import sharding
 from arl_jax.learn.descent import Descent
 from arl_jax.learn.fitting import Fitter
@@ -28,11 +26,9 @@ class Scheduled:
     if self._seeds > 1:
       states = sharding.unstacked(state, self._like, self._seeds)
     if isinstance(self._test, HeldOut):
-      each = [self._test.figures(x) for x in states]
-      return {f"eval/{x}": statistics.fmean(y[x] for y in each) for x in each[0]}
-    played = self._test.outcomes(
-      [Contestant(x.weights, x.aides, int(x.step)) for x in states]
-    )
-    found = outcomes.figures(played, self._test.members)
-    found["success_low"], found["success_high"] = found["success_ci"]
+      found = self._test.figures(states)
+    else:
+      contestants = [Contestant(x.weights, x.aides, int(x.step)) for x in states]
+      found = outcomes.figures(self._test.outcomes(contestants), self._test.members)
+      found["success_low"], found["success_high"] = found["success_ci"]
     return {f"eval/{name}": x for name, x in found.items() if isinstance(x, float)}

@@ -1,6 +1,5 @@
 """What is put to the test: a run's checkpoint, or a model that has had no training."""
 
-import dataclasses
 import os
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -58,10 +57,6 @@ def untrained(config: Config) -> Subject:
   """The model that `model.name` names, as a run without demonstrations would start."""
   machine.prepare(config)
   config = assembly.resolve(config)
-  if config.algo.is_offline:
-    config = dataclasses.replace(
-      config, eval=dataclasses.replace(config.eval, play=True)
-    )
   parts = assembly.parts(config, None, training=False)
   trials, contestants = Trials(config, parts, config), []
   for seed in range(config.seed, config.seed + config.seeds):

@@ -152,8 +152,7 @@ class Trials:
 
     rows = batch.group_size * (1 + stored.algo.forks)
     rows += stored.search.episodes * stored.search.simulations
-    devices = abs(math.prod(dataclasses.astuple(stored.mesh)))
-    room = batch.groups * held(rows) * min(1, mesh.size / devices)
+    room = batch.groups * held(rows) * min(1, mesh.size / stored.mesh.devices)
     each = held(config.eval.samples * (1 + config.search.simulations))
     shards = sharding.shards(mesh, "batch")
     return shards * math.ceil(min(room / each, self.count) / shards)

@@ -9,6 +9,7 @@ from arl_jax.errors import UsageError
 from arl_jax.run.configuration.config import Config
 from arl_jax.run.evaluating import evaluation
 from arl_jax.run.storage import metrics
+from arl_jax.run.storage.checkpoints import Checkpoints
 from arl_jax.run.storage.folder import CHECKPOINTS, RunFolder
 
 # Told apart with the common kinds of colour blindness, as far as eight can be.
@@ -54,7 +55,7 @@ def read(workdirs: Sequence[str | os.PathLike[str]]) -> list[Run]:
       folder.config({}),
       metrics.read(folder),
       _result(folder),
-      _checkpoints(folder),
+      Checkpoints(folder.path / CHECKPOINTS).steps,
     )
     for i, (path, folder) in enumerate(folders.items())
   ]
@@ -73,10 +74,3 @@ def _result(folder: RunFolder) -> dict[str, Any]:
       f"`arl-jax eval --workdir={folder}`."
     )
   return result
-
-
-def _checkpoints(folder: RunFolder) -> list[int]:
-  """One that is still being written has a suffix."""
-  path = folder.path / CHECKPOINTS
-  names = [x.name for x in path.iterdir()] if path.exists() else []
-  return sorted(int(x) for x in names if x.isdecimal())

@@ -12,12 +12,12 @@ from arl_jax.run.building import opening
 from arl_jax.run.report.rounding import short
 from arl_jax.run.report.runs import Run
 from arl_jax.run.storage import episodes
+from arl_jax.run.storage.conversation import SAID
 from arl_jax.run.storage.episodes import Record
 from arl_jax.run.storage.folder import MODEL
 from arl_jax.text.vocabulary import Vocabulary
 from arl_jax.trajectory import Source
 
-_SAID = (Source.SAMPLED, Source.FORCED, Source.SEARCH)
 _FACTS = ("ending", "return", "member", "searched")
 _OF_TURN = ("observation", "action", "command", "valid", "rewards", "costs")
 _OF_TOKEN = ("ids", "turn", "log_prob", "version")
@@ -99,7 +99,7 @@ def _group(records: list[Record], words: Vocabulary) -> Record:
 
 def _context(context: Record, words: Vocabulary) -> Record:
   """A row's text in pieces, and columns of what is known of the agent's own tokens."""
-  said = [i for i, source in enumerate(context["source"]) if source in _SAID]
+  said = [i for i, source in enumerate(context["source"]) if source in SAID]
   columns = {name: context[name] for name in _OF_TOKEN} | context.get("trace", {})
   tokens = {name: [x[i] for i in said] for name, x in columns.items()}
   return {
@@ -125,7 +125,7 @@ def _pieces(
   for name, grouped in itertools.groupby(zip(ids, sources, strict=True), kind):
     run = list(grouped)
     texts = [decoder.decode(words.pieces[token]) for token, _ in run]
-    if run[0][1] in _SAID:
+    if run[0][1] in SAID:
       yield from ([name, text] for text in texts)
     elif run[0][1] in (Source.IMAGE, Source.LATENT):
       yield ["vectors", f"{name} x {len(run)}"]

@@ -6,14 +6,16 @@ import json
 import math
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
+import numpy as np
+import orbax.checkpoint as orbax
 import orbax.checkpoint.experimental.v1 as ocp
 from etils import epath
 
-from arl_jax.errors import UsageError
+from arl_jax.errors import UsageError, first_line
 from arl_jax.learn.state import State
 from arl_jax.models.interface import Params
 from arl_jax.run.configuration.sources import FORMAT_VERSION
@@ -126,13 +128,24 @@ class Checkpoints:
     """
     with self._explained(step):
       stored = ocp.checkpointables_metadata(self._path(step)).metadata[part]
-      names = {re.sub(r"^(params|frozen)\.", "", name): name for name in stored}
+      names = _by_weight(stored)
       wanted = {
         names[name]: x.update(dtype=stored[names[name]].dtype)
         for name, x in _flat(like).items()
       }
     loaded = self._load(step, {part: wanted})[part]
     return jax.tree.map_with_path(lambda path, _: loaded[names[_name(path)]], like)
+
+  def weights_on_host(self, step: int, like: Params) -> Params:
+    """The policy's weights as NumPy arrays, without the other processes taking part."""
+    # Orbax's checkpointer names barriers by its count of loads. After one
+    # by a host alone the next save would hang, so its handler is used directly.
+    path, handler = self._path(step) / "weights", orbax.PyTreeCheckpointHandler()
+    with self._explained(step):
+      names = _by_weight(handler.metadata(path).tree)
+      wanted = dict.fromkeys(names.values(), orbax.RestoreArgs(restore_type=np.ndarray))
+      stored = handler.restore(path, args=orbax.args.PyTreeRestore(restore_args=wanted))
+      return jax.tree.map_with_path(lambda keys, _: stored[names[_name(keys)]], like)
 
   def _load(self, step: int, parts: dict[str, Any]) -> dict[str, Any]:
     wanted = {name: _flat(part) for name, part in parts.items()}
@@ -159,7 +172,7 @@ class Checkpoints:
         ) from None
       raise UsageError(
         f"Checkpoint {self._path(step)} is damaged or does not fit the model: "
-        f"{str(error).strip().splitlines()[0][:200]}. Move it away to use an older one."
+        f"{first_line(error)}. Move it away to use an older one."
       ) from None
 
   def _path(self, step: int) -> epath.Path:
@@ -227,6 +240,11 @@ def _parts(state: State) -> dict[str, Any]:
     "training": state.replace(params={}, frozen={}, aides={}),
     **state.aides,
   }
+
+
+def _by_weight(stored: Iterable[str]) -> dict[str, str]:
+  """The stored names, by their paths in the merged weights."""
+  return {re.sub(r"^(params|frozen)\.", "", name): name for name in stored}
 
 
 def _name(path: Any) -> str:

@@ -11,7 +11,7 @@ from arl_jax.policy.config import AgentConfig
 from arl_jax.text.chat import Chat
 from arl_jax.trajectory import Source
 
-_SAID = (Source.SAMPLED, Source.FORCED, Source.SEARCH)
+SAID = (Source.SAMPLED, Source.FORCED, Source.SEARCH)
 _UNWRITTEN: dict[Any, str] = {Source.IMAGE: "[image]", Source.LATENT: "[latents]"}
 _ANY_TOOL = {
   "type": "function",
@@ -45,7 +45,7 @@ def exchanges(contexts: Sequence[Mapping[str, Any]], chat: Chat) -> Iterator[Exc
   for number, context in enumerate(contexts):
     heard = [(Source.OBSERVATION, token) for token in context["prefix"]]
     tokens, start = zip(context["source"], context["ids"], strict=True), 0
-    for said, grouped in itertools.groupby(tokens, key=lambda pair: pair[0] in _SAID):
+    for said, grouped in itertools.groupby(tokens, key=lambda pair: pair[0] in SAID):
       run = list(grouped)
       if said:
         text = _told(_after(ids, heard) if number else heard, chat, first=not ids)

@@ -1,110 +1,20 @@
-"""Sampled episodes as records: how they are made, read back and shown."""
+"""Reads a run's stored episodes."""
 
 import functools
 import json
-import math
 import pathlib
-import textwrap
-import zlib
 from collections.abc import Iterator
 from typing import Any
 
-import jax
-import numpy as np
-
 from arl_jax.errors import UsageError
-from arl_jax.policy.config import AgentConfig
 from arl_jax.run.configuration.sources import FORMAT_VERSION
-from arl_jax.run.storage import conversation, episode_format
+from arl_jax.run.storage import episode_format
 from arl_jax.run.storage.folder import RunFolder
-from arl_jax.text.chat import Chat
-from arl_jax.trajectory import Ending, Source, Support, Trajectory
 
 EPISODES = "episodes"
 MAX_LINE_BYTES = 2**28
 
 Record = dict[str, Any]
-
-_TOKEN_FIELDS = ("ids", "source", "turn", "log_prob", "version")
-_PLAIN_AGENT = AgentConfig()
-
-
-def first_group(trajectory: Trajectory) -> Trajectory:
-  """The first prefix, with its rows and episodes."""
-  groups = len(trajectory.prefixes.length)
-  return jax.tree.map(lambda x: x[: len(x) // groups], trajectory)
-
-
-def as_records(
-  trajectory: Trajectory, step: int, chat: Chat, agent: AgentConfig = _PLAIN_AGENT
-) -> list[Record]:
-  """One JSON object for each episode, with its exact tokens.
-
-  `agent` tells a turn's command from its thought.
-  """
-  prefix_of = np.asarray(trajectory.row_prefix)
-  trajectory = jax.device_get(trajectory)
-  prefixes, rows, turns = trajectory.prefixes, trajectory.rows, trajectory.turns
-
-  def context(row: int) -> Record:
-    prefix = prefixes.ids[prefix_of[row], : prefixes.length[prefix_of[row]]].tolist()
-    written = row, slice(rows.length[row])
-    tokens = {x: getattr(rows.tokens, x)[written].tolist() for x in _TOKEN_FIELDS}
-    text = chat.vocabulary.decode(prefix + tokens["ids"])
-    record = {"prefix": prefix, **tokens, "text": text}
-    if trajectory.trace is not None:
-      record["trace"] = {
-        name: [y if math.isfinite(y) else None for y in x[written].tolist()]
-        for name, x in trajectory.trace.items()
-      }
-    return record
-
-  def turn(episode: int, number: int) -> Record:
-    given = {name: x for name, x in vars(turns).items() if x is not None}
-    return jax.tree.map(lambda x: x[episode, number].item(), given)
-
-  def texts(exchange: conversation.Exchange, row: int) -> Record:
-    free = rows.tokens.allowed.support[row, exchange.start] == Support.ANY_BUT_STOP
-    thinks = bool(agent.thought_tokens and free)
-    if thinks and agent.thinks == "asked":  # A free command may begin so as well.
-      thinks = agent.thought_end in exchange.action
-    told = {
-      "observation": exchange.observation,
-      "action": exchange.action,
-      "command": conversation.command(exchange.ids, chat, agent, thinks=thinks),
-    }
-    if rows.tokens.pixels is None:
-      return told
-    before = row, slice(exchange.start)
-    shown = rows.tokens.source[before] == Source.IMAGE
-    return told | {"image": zlib.crc32(rows.tokens.pixels[before][shown].tobytes())}
-
-  records = []
-  for i in range(len(trajectory.episodes.group)):
-    facts: Record = {
-      name: _given(x, i) if isinstance(x, dict) else x[i].tolist()
-      for name, x in vars(trajectory.episodes).items()
-      if x is not None
-    }
-    own = np.flatnonzero((rows.episode == i) & (rows.length > 0)).tolist()
-    contexts = [context(row) for row in own]
-    exchanges = conversation.exchanges(contexts, chat)
-    played = [
-      texts(x, own[x.context]) | turn(i, number)
-      for number, x in zip(range(facts["turns"]), exchanges, strict=False)
-    ]
-    records.append(
-      {"format_version": FORMAT_VERSION, "step": step}
-      | facts
-      | {
-        "ending": Ending(facts["ending"]).name.lower(),
-        "success": facts["ending"] == Ending.SUCCESS,
-        "return": sum(sum(turn["rewards"].values()) for turn in played),
-        "turns": played,
-        "contexts": contexts,
-      }
-    )
-  return records
 
 
 def files(folder: RunFolder, *, required: bool = False) -> list[pathlib.Path]:
@@ -145,36 +55,6 @@ def read_file(folder: RunFolder, path: pathlib.Path) -> Iterator[Record]:
     raise UsageError(f"Cannot read {name}: {error.strerror}. Check it.") from None
 
 
-def transcript(record: Record, chat: Chat) -> str:
-  """An episode as a conversation, without the chat template's framing."""
-  ending = record["ending"].replace("_", " ")
-  lines = [
-    f"Step {record['step']}, one episode: {ending}, return {record['return']:.2f}"
-  ]
-  context = 0
-  for exchange in conversation.exchanges(record["contexts"], chat):
-    lines += ["        (a fresh context)"] * (exchange.context > context)
-    lines += [speech("env", exchange.observation), speech("agent", exchange.action)]
-    context = exchange.context
-  return "\n".join(lines)
-
-
-def speech(speaker: str, text: str) -> str:
-  """One side's turn in a transcript."""
-  body = textwrap.indent(_printable(text), "        | ", lambda _: True)
-  return f"{speaker:>7}{body[7:] or ' |'}"
-
-
-def _given(arrays: dict[str, Any], episode: int) -> Record:
-  """An episode's part of `Episodes.given`, without the padding of actions."""
-  given = {name: x[episode].tolist() for name, x in arrays.items()}
-  if "proposal" in given:
-    given["proposal"] = [x for x in given["proposal"] if x >= 0]
-  if "moves" in given:
-    given["moves"] = [[x for x in move if x >= 0] for move in given["moves"]]
-  return given
-
-
 def _parsed(line: bytes, where: str) -> Record:
   fix = "Restore the file, or remove that line."
   if len(line) > MAX_LINE_BYTES:
@@ -192,8 +72,3 @@ def _parsed(line: bytes, where: str) -> Record:
   if damage := episode_format.damage(record):
     raise UsageError(f"{where} is no whole episode: {damage}. {fix}")
   return record
-
-
-def _printable(text: str) -> str:
-  """Escapes control characters, so that a model's text cannot drive the terminal."""
-  return "".join(c if c == "\n" or c.isprintable() else ascii(c)[1:-1] for c in text)

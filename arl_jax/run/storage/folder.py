@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import importlib.metadata
-import importlib.util
 import os
 import pathlib
 import tempfile
@@ -14,6 +13,7 @@ import filelock
 from etils import epath
 
 import arl_jax
+from arl_jax import imports
 from arl_jax.errors import UsageError
 from arl_jax.run.configuration import config as configs
 from arl_jax.run.configuration import sources, yaml_text
@@ -55,8 +55,7 @@ class RunFolder:
     self._name = os.fspath(workdir)
     self._published: dict[pathlib.Path, tuple[int, int]] = {}
     if self._name.startswith("gs://"):
-      if not importlib.util.find_spec("gcsfs"):
-        raise UsageError('A gs:// folder needs the gcs extra: pip install ".[gcs]".')
+      imports.require("gcsfs", "gcs")
       self.path = epath.Path(workdir)
       self._scratch = tempfile.TemporaryDirectory(prefix="arl_jax_")
       self.local = pathlib.Path(self._scratch.name)

@@ -1,7 +1,6 @@
 """Opens a run to use its weights."""
 
 import dataclasses
-import math
 import os
 import pathlib
 from collections.abc import Mapping
@@ -56,13 +55,22 @@ class Trained(NamedTuple):
     """For each seed, the weights of the policy, or of the aide with this role."""
     critic = self.config.algo.has_critic if part == "weights" else part in judging.ROLES
     like = abstract_weights(model, mesh, critic)
-    with _checkpoints(self.folder) as saved:
-      return self._members(lambda x: saved.restore_weights(self.step, x, part), like)
+    saved = _checkpoints(self.folder)
+    return self._members(lambda x: saved.restore_weights(self.step, x, part), like)
+
+  def weights_alone(self, model: Model, mesh: Mesh) -> Params:
+    """The policy's weights of the seed `eval.member`, read by this process alone."""
+    like = abstract_weights(model, mesh, self.config.algo.has_critic)
+    member = self.config.eval.member if self.config.seeds > 1 else ()
+    stored = _checkpoints(self.folder).weights_on_host(self.step, like)
+    return jax.tree.map(
+      lambda x, y: jax.device_put(x[member], y.sharding), stored, like
+    )
 
   def states(self, abstract: State) -> list[State]:
     """For each seed, the whole state."""
-    with _checkpoints(self.folder) as saved:
-      return self._members(lambda x: saved.restore(self.step, x), abstract)
+    saved = _checkpoints(self.folder)
+    return self._members(lambda x: saved.restore(self.step, x), abstract)
 
   def _members(self, restore: Any, like: Any) -> list[Any]:
     if (seeds := self.config.seeds) == 1:
@@ -82,15 +90,14 @@ def open_run(workdir: str | os.PathLike[str], overrides: Mapping[str, Any]) -> T
   config = folder.config(overrides)
   machine.prepare(config)
   folder.check_same(config, _CONDITIONS)
-  devices = abs(math.prod(dataclasses.astuple(config.mesh)))
-  if devices > jax.device_count() and not any(x.startswith("mesh.") for x in overrides):
+  too_large = config.mesh.devices > jax.device_count()
+  if too_large and not any(x.startswith("mesh.") for x in overrides):
     config = dataclasses.replace(config, mesh=MeshConfig(fsdp=-1))
   return _at_checkpoint(folder, machine.with_dtype(config))
 
 
 def _at_checkpoint(folder: RunFolder, config: Config) -> Trained:
-  with _checkpoints(folder) as saved:
-    return Trained(folder, config, saved.find(config.eval.checkpoint))
+  return Trained(folder, config, _checkpoints(folder).find(config.eval.checkpoint))
 
 
 def _checkpoints(folder: RunFolder) -> Checkpoints:

@@ -12,7 +12,7 @@ from typing import Any
 
 import jax
 
-from arl_jax.errors import UsageError
+from arl_jax.errors import UsageError, first_line
 
 LESS_MEMORY = (
   "For weights and optimizer: --model.lora_rank=16, --model.frozen_layers, "
@@ -69,7 +69,7 @@ def _explanation(error: BaseException | None) -> str:
       name = getattr(error, "filename", None) or "to the disk"
       return f"Could not write {name}: {reason}. Free some space, and try again."
     if isinstance(error, MemoryError) or _NO_MEMORY.search(text):
-      detail = text.strip().partition("\n")[0][:160].rstrip(".") or "on the host"
+      detail = first_line(error).rstrip(".") or "on the host"
       return f"Memory ran out ({detail}). {LESS_MEMORY}"
     error = error.__cause__
   return ""

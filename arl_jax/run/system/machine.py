@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from arl_jax.errors import UsageError
+from arl_jax.errors import UsageError, first_line
 from arl_jax.run.configuration.config import Config
 
 
@@ -33,7 +33,7 @@ def prepare(config: Config) -> None:
         )
     except (ValueError, RuntimeError) as error:
       raise UsageError(
-        f"Could not join the other hosts: {str(error).splitlines()[0]} Check the "
+        f"Could not join the other hosts: {first_line(error)} Check the "
         "--hosts flags. From Python, call jax.distributed.initialize before all else."
       ) from None
   cache = config.train.compilation_cache
@@ -43,7 +43,7 @@ def prepare(config: Config) -> None:
 
 def simulate(config: Config) -> None:
   """Has a lone CPU stand in for all the devices of the mesh, before JAX starts."""
-  devices = abs(config.mesh.data * config.mesh.fsdp * config.mesh.tensor)
+  devices = config.mesh.devices
   if devices > 1 and not jax.distributed.is_initialized():
     with contextlib.suppress(RuntimeError):  # JAX has started, and keeps its devices.
       jax.config.update("jax_num_cpu_devices", devices)

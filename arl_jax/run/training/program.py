@@ -10,7 +10,7 @@ from arl_jax import sharding
 from arl_jax.learn.descent import Descent
 from arl_jax.learn.state import State
 from arl_jax.run.configuration.config import Config
-from arl_jax.run.storage import episodes
+from arl_jax.run.storage import recording
 
 
 class Program:
@@ -35,7 +35,7 @@ class Program:
       state, metrics, played = advance(state, *inputs)
       if self._many:
         played = jax.tree.map(lambda x: x[0], played)
-      return state, metrics, played and episodes.first_group(played)
+      return state, metrics, played and recording.first_group(played)
 
     everywhere = sharding.named(learner.policy.mesh)
     places = sharding.of_arrays(self.abstract), everywhere, everywhere

@@ -8,7 +8,7 @@ import sys
 import tqdm
 
 from arl_jax.run.configuration.config import Config
-from arl_jax.run.storage import episodes, metrics
+from arl_jax.run.storage import episodes, metrics, recording, transcripts
 from arl_jax.run.storage.folder import RunFolder
 from arl_jax.run.storage.metrics import Line
 from arl_jax.run.training import curve, writers
@@ -38,8 +38,8 @@ class Reporter:
     self._folder, self._config, self._chat = folder, config, chat
     self._bar: tqdm.tqdm | None = None
     self._step, self._skipped = start, 0
-    for path in (folder.local / episodes.EPISODES).glob("*.jsonl"):
-      if path.stem.isdigit() and int(path.stem) > start:
+    for path in episodes.files(folder):
+      if int(path.stem) > start:
         path.unlink()
     earlier = metrics.read(folder, start)
     if metrics.is_torn(folder):
@@ -73,10 +73,10 @@ class Reporter:
       say(f"Warning at step {alarm.step}, {alarm.name}: {alarm.message}")
     every = self._config.train.episodes_every
     if sample is not None and every and (step == 1 or step % every == 0):
-      records = episodes.as_records(sample, step, self._chat, self._config.agent)
+      records = recording.as_records(sample, step, self._chat, self._config.agent)
       text = "".join(json.dumps(record) + "\n" for record in records)
       self._folder.write(f"{episodes.EPISODES}/{step:06}.jsonl", text.encode())
-      say(episodes.transcript(records[0], self._chat))
+      say(transcripts.transcript(records[0], self._chat))
 
   def flush(self) -> None:
     """Draws the curve, and puts everything where it survives a kill."""

@@ -1,7 +1,6 @@
 """The places that a run's metrics are written to, behind one interface."""
 
 import dataclasses
-import importlib.util
 import json
 import os
 import time
@@ -12,7 +11,8 @@ from typing import Protocol
 from tensorboardX import event_file_writer, summary
 from tensorboardX.proto import event_pb2
 
-from arl_jax.errors import UsageError
+from arl_jax import imports
+from arl_jax.errors import UsageError, first_line
 from arl_jax.run.configuration import config as configs
 from arl_jax.run.configuration.config import Config
 from arl_jax.run.storage.folder import RunFolder
@@ -36,10 +36,8 @@ class Writer(Protocol):
 
 def check(config: Config) -> None:
   """Refuses a writer that is not installed."""
-  if config.train.wandb_project and not importlib.util.find_spec("wandb"):
-    raise UsageError(
-      'train.wandb_project needs the wandb extra: pip install ".[wandb]".'
-    )
+  if config.train.wandb_project:
+    imports.require("wandb", "wandb")
 
 
 def opened(
@@ -115,7 +113,7 @@ class _WeightsAndBiases:
       )
     except wandb.Error as error:
       raise UsageError(
-        f"Weights & Biases did not start: {str(error).strip().splitlines()[0][:200]} "
+        f"Weights & Biases did not start: {first_line(error)} "
         "Run `wandb login`, set WANDB_MODE=offline, or use --train.wandb_project=''."
       ) from None
     self._run.config.update(configs.flatten(config), allow_val_change=True)

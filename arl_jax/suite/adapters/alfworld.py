@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from arl_jax import imports
+from arl_jax.data import records
 from arl_jax.errors import InfrastructureError, UsageError, check_at_least, unknown
 from arl_jax.hosted.base import HostedEnv, Step, Task
 from arl_jax.suite.adapters import alfworld_expert, shared
@@ -17,6 +18,7 @@ _RULES = (
   "heat X with R, cool X with R, use X."
 )
 _PUT = re.compile(r"(?:put|move) (.+?) (?:in/on|in|on|to) (.+)")
+_MAX_BYTES = 2**24
 _IS_TEST = {
   "train": False,
   "valid_train": False,
@@ -112,13 +114,14 @@ class AlfWorld(HostedEnv):
 
 def _read(file: Path) -> Task | None:
   """A game's task, unless it is marked as unsolvable."""
+  text = records.read_text(file, _MAX_BYTES)
   try:
-    game = json.loads(file.read_bytes())
+    game = json.loads(text)
     if not game.get("solvable", True):
       return None
     problem, grammar, _ = (game[x] for x in ("pddl_problem", "grammar", "pddl_domain"))
     goal = alfworld_expert.read_goal(problem)
-  except (OSError, ValueError, KeyError, AttributeError) as error:
+  except (ValueError, RecursionError, KeyError, AttributeError) as error:
     cause = f"it has no {error}" if isinstance(error, KeyError) else error
     raise UsageError(
       f"{file} is not an ALFWorld game: {cause}. Unpack it again, or remove it."

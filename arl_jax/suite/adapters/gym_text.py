@@ -9,7 +9,8 @@ from unittest import mock
 
 from arl_jax import imports
 from arl_jax.errors import UsageError, check_at_least, unknown
-from arl_jax.hosted.base import HostedEnv, Step, Task, column
+from arl_jax.hosted.base import Step, Task, column
+from arl_jax.strings import without_middle
 from arl_jax.suite.adapters import shared
 
 # These run the model's text as code, outside the sandbox.
@@ -19,7 +20,7 @@ _GEM_REFUSED = {
 }
 
 
-class GymText(HostedEnv):
+class GymText(shared.Seeded):
   """Play any Gymnasium environment whose observations and actions are text.
 
   Args:
@@ -62,14 +63,8 @@ class GymText(HostedEnv):
     self._observation_key, self._legal_key = observation_key, legal_key
     self._legal = list(commands)
     self._success_return, self._max_chars = success_return, max_chars
-    self._seeds = shared.seeds(train_tasks, test_tasks)
+    super().__init__(train_tasks, test_tasks)
     self._env: Any = None
-
-  def generate(self, test: bool) -> Sequence[Task]:
-    return self._tried([{"seed": seed} for seed in self._seeds[test]])
-
-  def load(self, path: str, columns: Mapping[str, str]) -> Sequence[Task]:
-    return self._tried(super().load(path, columns))
 
   def parse(self, row: Mapping[str, Any]) -> Task:
     seed = str(column(row, "seed"))
@@ -108,14 +103,6 @@ class GymText(HostedEnv):
       self._env.close()
     self._env = None
 
-  def _tried(self, tasks: Sequence[Task]) -> Sequence[Task]:
-    """The tasks, once one has started: a wrong option stops a run before it trains."""
-    try:
-      self.reset(tasks[0], 0)
-    finally:
-      self.close()
-    return tasks
-
   def _read(self, observation: Any, info: Mapping[str, Any], last: bool = False) -> str:
     if self._observation_key and isinstance(observation, Mapping):
       if self._observation_key not in observation:
@@ -130,7 +117,7 @@ class GymText(HostedEnv):
       if self._legal_key not in info:
         raise unknown("legal_key", self._legal_key, info)
       self._legal = [str(x) for x in info[self._legal_key]]
-    return shared.clip(observation, self._max_chars)
+    return without_middle(observation, self._max_chars)
 
   def _require(self) -> None:
     imports.require("gymnasium", "gymnasium")

@@ -8,14 +8,15 @@ from typing import Any
 
 from arl_jax import imports
 from arl_jax.errors import InfrastructureError, UsageError, check_at_least, unknown
-from arl_jax.hosted.base import HostedEnv, Step, Task
+from arl_jax.hosted.base import Step, Task
+from arl_jax.strings import without_middle
 from arl_jax.suite.adapters import shared
 
 _SCHEMES = {"http": "ws", "https": "wss", "ws": "ws", "wss": "wss"}
 _MAX_REPLY = 2**26  # Observations may carry screenshots.
 
 
-class OpenEnv(HostedEnv):
+class OpenEnv(shared.Seeded):
   """Play an environment on a remote OpenEnv server.
 
   Args:
@@ -56,16 +57,10 @@ class OpenEnv(HostedEnv):
     self._legal_field, self._instructions = legal_field, instructions
     self._success_return, self._max_chars = success_return, max_chars
     self._reset_timeout = reset_timeout
-    self._seeds = shared.seeds(train_tasks, test_tasks)
+    super().__init__(train_tasks, test_tasks)
     self._legal: list[str] = []
     self._socket: Any = None
     self._open = contextlib.ExitStack()
-
-  def generate(self, test: bool) -> Sequence[Task]:
-    return self._tried([{"seed": seed} for seed in self._seeds[test]])
-
-  def load(self, path: str, columns: Mapping[str, str]) -> Sequence[Task]:
-    return self._tried(super().load(path, columns))
 
   def parse(self, row: Mapping[str, Any]) -> Task:
     task = dict(row)
@@ -112,16 +107,6 @@ class OpenEnv(HostedEnv):
     self._socket = None
     self._open.close()
 
-  def _tried(self, tasks: Sequence[Task]) -> Sequence[Task]:
-    """The tasks, once one has started: a wrong option stops a run before it trains."""
-    try:
-      self.reset(tasks[0], 0)
-    except InfrastructureError as error:
-      raise UsageError(f"{error} Check the server, the url and the tasks.") from None
-    finally:
-      self.close()
-    return tasks
-
   def _begin(self, data: Task) -> str:
     reply = self._ask("reset", data, self._reset_timeout)
     if "observation" not in reply:
@@ -162,7 +147,7 @@ class OpenEnv(HostedEnv):
   def _refused(self, error: Mapping[str, Any]) -> Step:
     """The step in which the server answered an action with an error."""
     if error.get("code") == "EXECUTION_ERROR":
-      text = shared.clip(f"Error: {error.get('message')}", self._max_chars)
+      text = without_middle(f"Error: {error.get('message')}", self._max_chars)
       return Step(text, info={"valid": False})
     if error.get("code") != "VALIDATION_ERROR":
       raise self._fault(error.get("message"))
@@ -171,7 +156,7 @@ class OpenEnv(HostedEnv):
     misnamed = any(x["type"] in ("missing", "extra_forbidden") for x in faults)
     if self._action_field and misnamed:
       raise self._fault(f"action_field does not fit its actions ({text})")
-    text = shared.clip(f"Invalid action. {text}", self._max_chars)
+    text = without_middle(f"Invalid action. {text}", self._max_chars)
     return Step(text, info={"valid": False})
 
   def _fault(self, cause: object) -> InfrastructureError:
@@ -192,7 +177,7 @@ class OpenEnv(HostedEnv):
       for name in names
       if (value := observation[name]) not in (None, "")
     ]
-    return shared.clip("\n".join(lines), self._max_chars)
+    return without_middle("\n".join(lines), self._max_chars)
 
 
 def _session_url(url: str) -> tuple[str, str]:

@@ -14,6 +14,7 @@ from unittest import mock
 from arl_jax import imports
 from arl_jax.errors import InfrastructureError, UsageError, check_at_least, unknown
 from arl_jax.hosted.base import HostedEnv, Step, Task
+from arl_jax.strings import without_middle
 from arl_jax.suite.adapters import shared
 
 _RULES = (
@@ -205,4 +206,4 @@ class ScienceWorld(HostedEnv):
 
   def _tidy(self, text: str) -> str:
     text = re.sub(r"\s*\n\s*", "\n", text.strip()).replace("\t", " ")
-    return shared.clip(text, self._max_chars)
+    return without_middle(text, self._max_chars)

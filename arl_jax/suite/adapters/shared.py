@@ -1,6 +1,9 @@
 """What the adapters of other projects' environments share."""
 
-from arl_jax.errors import UsageError, check_at_least
+from collections.abc import Mapping, Sequence
+
+from arl_jax.errors import InfrastructureError, UsageError, check_at_least
+from arl_jax.hosted.base import HostedEnv, Task
 
 MAX_COMMAND = 300
 """The characters in the longest command that a text world is asked to parse."""
@@ -20,6 +23,29 @@ def seeds(train_tasks: int, test_tasks: int) -> dict[bool, range]:
   }
 
 
+class Seeded(HostedEnv):
+  """An outside environment whose tasks are seeds, unless a file lists some."""
+
+  def __init__(self, train_tasks: int, test_tasks: int):
+    self._seeds = seeds(train_tasks, test_tasks)
+
+  def generate(self, test: bool) -> Sequence[Task]:
+    return self._tried([{"seed": seed} for seed in self._seeds[test]])
+
+  def load(self, path: str, columns: Mapping[str, str]) -> Sequence[Task]:
+    return self._tried(super().load(path, columns))
+
+  def _tried(self, tasks: Sequence[Task]) -> Sequence[Task]:
+    """The tasks, once one has started: a wrong option stops a run before it trains."""
+    try:
+      self.reset(tasks[0], 0)
+    except InfrastructureError as error:
+      raise UsageError(f"{error} Check that, the options and the tasks.") from None
+    finally:
+      self.close()
+    return tasks
+
+
 def command(action: str) -> str:
   """The first line of a reply, in lower case and without a full stop.
 
@@ -28,16 +54,3 @@ def command(action: str) -> str:
   """
   line = action.strip().partition("\n")[0][:MAX_COMMAND]
   return " ".join(line.lower().split()).removesuffix(".")
-
-
-def clip(text: str, limit: int) -> str:
-  """At most `limit` characters. The middle goes, since questions often come last.
-
-  >>> clip("Rules: one, two, three, four. Your move?", 27)
-  'Rules: one [...] Your move?'
-  """
-  if len(text) <= limit:
-    return text
-  mark = " [...] "
-  half = (limit - len(mark)) // 2
-  return text[:half] + mark + text[len(text) - half :]

@@ -13,9 +13,11 @@ from arl_jax import sandbox
 from arl_jax.errors import UsageError, check_at_least
 from arl_jax.graders import code as grader
 from arl_jax.hosted.base import HostedEnv, Step, Task, column
+from arl_jax.strings import without_end
 
 _FENCE = re.compile(r"^[^`\n]*```[\w ]*\r?\n(.*?)(?:```|\Z)", re.DOTALL | re.MULTILINE)
 _MAX_CODE = 100_000
+_SHOWN = 400  # Characters of a test, or of its fault.
 _MBPP_TEST = range(11, 511)
 
 
@@ -92,7 +94,7 @@ class Code(HostedEnv):
       lines = [prompt, f"Define: {', '.join(task['wanted'])}."]
     if self._shown:
       lines += ["It must pass this, and hidden tests:"]
-      lines += [_clip(test) for test in self._shown]
+      lines += [without_end(test, _SHOWN) for test in self._shown]
     return "\n".join([*lines, "Reply with the Python code."])
 
   def step(self, action: str) -> Step:
@@ -127,7 +129,10 @@ class Code(HostedEnv):
     if failed[0][1].startswith(("SyntaxError", "IndentationError", "TabError")):
       text = f"{failed[0][1]}\nReply with Python code only."
       return Step(text, terminated=last, info={"valid": False})
-    lines = [f"{_clip(test)}\nFailed: {_clip(fault)}" for test, fault in failed[:3]]
+    lines = [
+      f"{without_end(test, _SHOWN)}\nFailed: {without_end(fault, _SHOWN)}"
+      for test, fault in failed[:3]
+    ]
     return Step("\n".join([*lines, "Reply with the corrected code."]), terminated=last)
 
   def expert(self) -> str:
@@ -141,10 +146,6 @@ def extract(reply: str) -> str:
   """The first fenced block that defines something, or the first, or the whole reply."""
   blocks = _FENCE.findall(reply) or [reply]
   return next((x for x in blocks if re.search(r"\b(def|class) ", x)), blocks[0])
-
-
-def _clip(text: str) -> str:
-  return text if len(text) <= 400 else f"{text[:400]} [... cut]"
 
 
 def _items(value: Any) -> list[Any]:

@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from arl_jax import sandbox
-from arl_jax.errors import UsageError
+from arl_jax.errors import UsageError, check_at_least
 from arl_jax.hosted.base import Step, Task, column
-from arl_jax.suite.answers.tasks import Tasks, checked_turns
+from arl_jax.suite.answers.tasks import Tasks
 from arl_jax.tools import Call, write_calls
 
 _NOTE = re.compile(r"<<([^<>=]*)=?[^<>]*>>")
@@ -31,7 +31,7 @@ class Maths(Tasks):
       max_turns: Replies in an episode with `python`. Without it there is one.
       seconds: The time limit of a program.
     """
-    checked_turns(max_turns, 2 if python else 1)
+    check_at_least(2 if python else 1, max_turns=max_turns)
     if python:
       sandbox.check()
     super().__init__(

@@ -9,7 +9,8 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from arl_jax.errors import InfrastructureError, UsageError, unknown
+from arl_jax import strings
+from arl_jax.errors import InfrastructureError, UsageError, check_range, unknown
 from arl_jax.graders.sql import Database, QueryError, Result, tokens, unfenced
 from arl_jax.hosted.base import HostedEnv, Step, Task, column
 
@@ -52,15 +53,11 @@ class Sql(HostedEnv):
     max_chars: int = 500,
     max_turns: int = 8,
   ) -> None:
-    for name, value, low, high in (
-      ("held_out_share", held_out_share, 0, 0.5),
-      ("timeout", timeout, 0.01, 600),
-      ("max_rows", max_rows, 1, 1000),
-      ("max_chars", max_chars, 100, 100_000),
-      ("max_turns", max_turns, 1, 1000),
-    ):
-      if not low <= value <= high:
-        raise UsageError(f"{name} must be from {low} to {high}, not {value}.")
+    check_range("held_out_share", held_out_share, 0, 0.5)
+    check_range("timeout", timeout, 0.01, 600)
+    check_range("max_rows", max_rows, 1, 1000)
+    check_range("max_chars", max_chars, 100, 100_000)
+    check_range("max_turns", max_turns, 1, 1000)
     self._folders = [pathlib.Path(database_dir).expanduser()] if database_dir else []
     if self._folders and not os.path.isdir(self._folders[0]):
       raise UsageError(f"database_dir {database_dir} is not a folder. Check the path.")
@@ -214,26 +211,24 @@ class Sql(HostedEnv):
     if self._show_columns:
       columns = ([x for x, _ in self._database.columns(table)] for table in names)
       names = [f"{t}({', '.join(x)})" for t, x in zip(names, columns, strict=True)]
-    return _clip(", ".join(names), 4 * self._max_chars)
+    return strings.without_end(", ".join(names), 4 * self._max_chars)
 
   def _show(self, result: Result) -> str:
     shown = [result.columns, *result.rows[: self._max_rows]]
     table = "\n".join(" | ".join(map(_cell, row)) for row in shown)
     count = f"\n({len(result.rows)} row{'s' * (len(result.rows) != 1)})"
-    return _clip(table, self._max_chars - len(count)) + count
+    return strings.without_end(table, self._max_chars - len(count)) + count
 
   def _cut(self, text: str) -> str:
-    return _clip(text, self._max_chars)
+    return strings.without_end(text, self._max_chars)
 
 
 def _cell(value: Any) -> str:
   if isinstance(value, bytes):
     return f"<{len(value)} bytes>"
-  return _clip("NULL" if value is None else " ".join(str(value).split()), _CELL_CHARS)
-
-
-def _clip(text: str, most: int) -> str:
-  return text if len(text) <= most else text[: most - 3] + "..."
+  return strings.without_end(
+    "NULL" if value is None else " ".join(str(value).split()), _CELL_CHARS
+  )
 
 
 def _hash(name: str) -> bytes:

@@ -40,7 +40,8 @@ class Tasks(HostedEnv):
       max_reply: The characters that the tools' results of one turn may take.
       mcp_timeout: The seconds that an MCP server has for a call.
     """
-    self.max_turns = checked_turns(max_turns)
+    check_at_least(1, max_turns=max_turns)
+    self.max_turns = max_turns
     if isinstance(tools, str):
       tools = [x.strip() for x in tools.split(",") if x.strip()]
     self._toolbox = Toolbox(
@@ -96,12 +97,6 @@ class Tasks(HostedEnv):
 
   def close(self) -> None:
     self._toolbox.close()
-
-
-def checked_turns(max_turns: int, least: int = 1) -> int:
-  """The option `max_turns`, if it leaves room to solve a task."""
-  check_at_least(least, max_turns=max_turns)
-  return max_turns
 
 
 def _listed(value: Any) -> list[Any]:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from arl_jax.data import load_tasks
-from arl_jax.errors import UsageError, unknown
+from arl_jax.errors import UsageError, located, unknown
 from arl_jax.hosted.base import Task, column
 from arl_jax.tools.definition import schema_of
 
@@ -32,10 +32,8 @@ def load(path: str, columns: Mapping[str, str], answers: str = "") -> list[Task]
   joined = {} if all("ground_truth" in x for x in rows) else _answers(path, answers)
   tasks = []
   for row in rows:
-    try:
+    with located(row.where):
       tasks.append(_task(row, joined))
-    except UsageError as error:
-      raise UsageError(f"{row.where}: {error}") from None
   return tasks
 
 

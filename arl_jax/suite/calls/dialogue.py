@@ -5,12 +5,11 @@ import logging
 from collections.abc import Mapping, Sequence
 
 from arl_jax import consult
-from arl_jax.errors import UsageError
+from arl_jax.errors import UsageError, check_at_least
 from arl_jax.hosted.base import Step, Task
-from arl_jax.suite.answers.tasks import checked_turns
+from arl_jax.strings import without_middle
 from arl_jax.suite.calls import withholding
 from arl_jax.suite.calls.function_calls import FunctionCalls
-from arl_jax.tools.definition import clip
 
 _RULES = (
   f"The user left out a detail, marked {withholding.BLANK}. Ask for it by name. When "
@@ -39,7 +38,8 @@ class Dialogue(FunctionCalls):
         `possible_answer` beside the task file.
       max_turns: Replies in an episode, with the call.
     """
-    super().__init__(answers, checked_turns(max_turns, 2))
+    check_at_least(2, max_turns=max_turns)
+    super().__init__(answers, max_turns)
     self._user_model = user_model
 
   def load(self, path: str, columns: Mapping[str, str]) -> Sequence[Task]:
@@ -78,7 +78,7 @@ class Dialogue(FunctionCalls):
       return step
     if not action.strip():
       return Step("Ask me a question, or call the tool.", info={"valid": False})
-    question, task = clip(action.strip(), _MAX_MESSAGE), self._task
+    question, task = without_middle(action.strip(), _MAX_MESSAGE), self._task
     # The request often has the argument's name, and repeating it is not asking.
     own_words = action.replace(task["prompt"], "")[:_MAX_MESSAGE]
     apt = withholding.asks_for(own_words, task["withheld"], task["parameters"])
@@ -100,6 +100,6 @@ class Dialogue(FunctionCalls):
     # The model that plays the user is the assistant of its own conversation.
     messages = [*self._messages, {"role": "user", "content": question}]
     text = consult.complete(self._user_model, messages, max_tokens=48, seed=self._seed)
-    text = clip(text.strip(), _MAX_MESSAGE) or "..."
+    text = without_middle(text.strip(), _MAX_MESSAGE) or "..."
     self._messages = [*messages, {"role": "assistant", "content": text}]
     return text

@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from arl_jax.errors import check_at_least
 from arl_jax.graders.calls import function_calls, gold_calls
 from arl_jax.hosted.base import HostedEnv, Step, Task
-from arl_jax.suite.answers.tasks import checked_turns
 from arl_jax.suite.calls import bfcl
 from arl_jax.tools import BadCall, Reply, check_call, parse_calls, write_calls
 
@@ -24,7 +24,8 @@ class FunctionCalls(HostedEnv):
         `possible_answer` beside the task file.
       max_turns: Replies in an episode. Only a malformed call can be tried again.
     """
-    self.max_turns = checked_turns(max_turns)
+    check_at_least(1, max_turns=max_turns)
+    self.max_turns = max_turns
     self._answers = answers
     self._task: Task = {}
 

@@ -1,13 +1,13 @@
 """Formal proof: one tactic a turn, checked by Coq."""
 
-import pathlib
 import re
 import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from arl_jax import imports, sandbox
-from arl_jax.errors import InfrastructureError, UsageError
+from arl_jax import imports, sandbox, strings
+from arl_jax.data import records
+from arl_jax.errors import InfrastructureError, UsageError, check_range, located
 from arl_jax.hosted.base import HostedEnv, Step, Task, column
 from arl_jax.suite.coq import lemmas as coq_lemmas
 from arl_jax.suite.coq import source as coq_source
@@ -19,6 +19,7 @@ _GRACE_SECONDS = 3
 # Listing the assumptions reads every library proof that was used.
 _QED_SECONDS = 20
 _MAX_LEMMAS = 50_000
+_MAX_BYTES = 2**24
 _MAX_PART = 600
 # Else `lia` and its kin keep a file.
 _NO_CACHES = ("Unset Lia Cache.", "Unset Nia Cache.", "Unset Nra Cache.")
@@ -49,15 +50,11 @@ class Coq(HostedEnv):
     tactic_seconds: int = 2,
     max_turns: int = 8,
   ):
-    for name, value, most in (
-      ("difficulty", difficulty, len(coq_lemmas.LENGTHS)),
-      ("train_lemmas", train_lemmas, _MAX_LEMMAS),
-      ("test_lemmas", test_lemmas, _MAX_LEMMAS // 10),
-      ("tactic_seconds", tactic_seconds, 600),
-      ("max_turns", max_turns, 10_000),
-    ):
-      if not isinstance(value, int) or not 1 <= value <= most:
-        raise UsageError(f"{name} is {value}. Give a whole number from 1 to {most:,}.")
+    check_range("difficulty", difficulty, 1, len(coq_lemmas.LENGTHS))
+    check_range("train_lemmas", train_lemmas, 1, _MAX_LEMMAS)
+    check_range("test_lemmas", test_lemmas, 1, _MAX_LEMMAS // 10)
+    check_range("tactic_seconds", tactic_seconds, 1, 600)
+    check_range("max_turns", max_turns, 1, 10_000)
     self._session = Session(imports.program("coqidetop.opt", "coq"))
     sandbox.check()
     self.difficulty, self.automation, self.axioms = difficulty, automation, set(axioms)
@@ -75,12 +72,11 @@ class Coq(HostedEnv):
     try:
       if not path.endswith(".v"):
         return super().load(path, columns)
-      try:
-        tasks = list(coq_source.lemmas(pathlib.Path(path).read_text("utf-8-sig")))
+      source = records.read_text(path, _MAX_BYTES)
+      with located(path):
+        tasks = list(coq_source.lemmas(source))
         for task in tasks:
           self._open(task)
-      except (OSError, UnicodeError, UsageError) as error:
-        raise UsageError(f"{path}: {error}") from None
       if not tasks:
         raise UsageError(f"{path} states nothing. Add a Lemma or a Theorem.")
       return tasks
@@ -226,9 +222,8 @@ def _describe(goals: Sequence[Goal]) -> str:
   context = "".join(f"{x}\n" for x in known)
   if len(context) > _MAX_PART:
     context = f"...{context[-_MAX_PART:]}"
-  cut = "..." * (len(goal.conclusion) > _MAX_PART)
   count = f" 1 of {len(goals)}" * (len(goals) > 1)
-  return f"{context}Goal{count}: {goal.conclusion[:_MAX_PART]}{cut}"
+  return f"{context}Goal{count}: {strings.without_end(goal.conclusion, _MAX_PART)}"
 
 
 def _shorten(error: Exception) -> str:

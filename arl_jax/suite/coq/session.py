@@ -9,6 +9,7 @@ from xml.sax.saxutils import escape
 
 from arl_jax import sandbox
 from arl_jax.errors import InfrastructureError
+from arl_jax.strings import shared_start
 
 _FLAGS = ("-q", "-main-channel", "stdfds", "-async-proofs", "off")
 _LIMITS = sandbox.Limits(memory=2**31)
@@ -57,9 +58,7 @@ class Session:
       argv = [self._program, *_FLAGS]
       self._process = sandbox.start(argv, limits=_LIMITS, readable=installed)
       self._states = [_state(self._call("Init", '<option val="none"/>', seconds))]
-    pairs = enumerate(zip(self._sentences, sentences, strict=False))
-    shortest = min(len(self._sentences), len(sentences))
-    kept = next((i for i, (old, new) in pairs if old != new), shortest)
+    kept = len(shared_start([self._sentences, [*sentences]]))
     if kept < len(self._sentences):
       self._keep(kept, seconds)
     for sentence in sentences[kept:]:

@@ -35,185 +35,6 @@ _FLAGS = (
   "WebUIOmniboxAimPopup,InitialWebUI,WebUIReloadButton,PreloadTopChromeWebUI",
 )
 
-# Runs in each page before its own scripts. It notes what listens for clicks, and gives
-# the page timers that move only with the agent's turns, whatever the policy's speed.
-_PAGE = """
-if (window !== top) {
-  const listen = EventTarget.prototype.addEventListener;
-  for (const type of ['click', 'submit']) addEventListener(type, event => {
-    if (type === 'submit' || event.target.closest('a[href]')) event.preventDefault();
-  });
-  EventTarget.prototype.addEventListener = function (type, ...rest) {
-    if (type === 'click' && this) this.hearsClicks = true;
-    return listen.call(this, type, ...rest);
-  };
-  window.alert = console.log = () => {};
-
-  const timers = new Map();
-  let now = 0, count = 0;
-  const schedule = repeat => (call, delay, ...values) => {
-    delay = Math.max(delay || 0, 4);
-    timers.set(++count, {at: now + delay, delay, repeat, run: () => call(...values)});
-    return count;
-  };
-  window.setTimeout = schedule(false);
-  window.setInterval = schedule(true);
-  window.clearTimeout = window.clearInterval = id => { timers.delete(id); };
-  window.passTime = milliseconds => {
-    const end = now + milliseconds;
-    while (timers.size) {
-      const [id, timer] = [...timers].reduce((a, b) => b[1].at < a[1].at ? b : a);
-      if (timer.at > end) break;
-      now = timer.at;
-      if (timer.repeat) timer.at += timer.delay; else timers.delete(id);
-      try { timer.run(); } catch (error) { reportError(error); }
-    }
-    now = end;
-  };
-}
-"""
-
-_HOST = r"""<!DOCTYPE html><meta charset="utf-8"><style>
-iframe { position: fixed; inset: 0; border: 0; width: 500px; height: 240px }
-/* Until a screenshot, pages are not painted, which would be most of the work. */
-body:not(.painted) iframe { opacity: 0 }
-</style><body><script>
-const loaded = new Map();
-const HIDDEN = '#query, #reward-display, #sync-task-cover, #click-canvas, script';
-const CONTROLS = 'input, textarea, select, button, [contenteditable=true]';
-const squeeze = text => (text || '').replace(/\s+/g, ' ').trim();
-let frame, page, nodes;
-
-async function start(url, seed, reuse) {
-  const last = frame;
-  frame = loaded.get(url);
-  if (last && last !== frame) {
-    if (loaded.has(last.src)) last.hidden = true; else last.remove();
-  }
-  if (!frame) {
-    frame = Object.assign(document.createElement('iframe'), {src: url});
-    await new Promise(done => { frame.onload = done; document.body.append(frame); });
-    frame.contentDocument.body.style.caretAnimation = 'manual';
-    if (reuse) loaded.set(frame.src, frame);
-  }
-  frame.hidden = false;
-  page = frame.contentWindow;
-  page.document.activeElement.blur();
-  if (reuse) for (const box of page.document.querySelectorAll('input'))
-    box.value = box.defaultValue;
-  if (page.jQuery) page.jQuery.fx.off = true;
-  page.core.countdownTimer = () => {};
-  page.core.setDataMode('train');
-  page.Math.seedrandom(seed);
-  page.core.startEpisodeReal();
-  page.clearTimeout(page.core.EP_TIMER);
-  const said = page.core.getUtterance();
-  return {instruction: said.utterance ?? said, fields: said.fields, ...look()};
-}
-
-function act(verb, index, text) {
-  const node = nodes[index];
-  const fire = (Kind, type, more) => node.dispatchEvent(
-    new page[Kind](type, {bubbles: true, cancelable: true, view: page, ...more}));
-  if (verb === 'click') {
-    const box = node.getBoundingClientRect();
-    const at = {clientX: box.x + box.width / 2, clientY: box.y + box.height / 2};
-    fire('MouseEvent', 'mouseover', at);
-    if (fire('MouseEvent', 'mousedown', at)) node.focus();
-    fire('MouseEvent', 'mouseup', at);
-    fire('MouseEvent', 'click', at);
-  } else {
-    node.focus();
-    if (verb === 'select' && node.multiple) node.options[text].selected ^= true;
-    else if (verb === 'select') node.selectedIndex = text;
-    else node[node.isContentEditable ? 'textContent' : 'value'] = text;
-    for (const type of ['input', 'keyup', 'change']) fire('Event', type);
-  }
-  return look();
-}
-
-function look() {
-  page.passTime(500);
-  if (page.WOB_DONE_GLOBAL) return {reward: page.WOB_RAW_REWARD_GLOBAL, elements: []};
-  const found = children(page.document.body, 'auto');
-  nodes = found.map(x => x.node);
-  return {elements: found.map(x => [x.kind, x.name, x.value ?? '', x.options ?? []])};
-}
-
-async function paint() {
-  document.body.className = 'painted';
-  // An icon loads when it is first shown, and would otherwise be there only by chance.
-  const styles = [...page.document.querySelectorAll('body *')].map(
-    x => page.getComputedStyle(x));
-  const pictures = styles.map(x => x.content + x.backgroundImage).join();
-  const urls = new Set([...pictures.matchAll(/url\("(.*?)"\)/g)].map(x => x[1]));
-  const icons = [...urls].map(src => Object.assign(new page.Image(), {src}));
-  await Promise.allSettled([...icons, ...page.document.images].map(x => x.decode()));
-  return {};
-}
-
-function children(parent, cursor) {
-  const found = [];
-  for (const child of parent.childNodes) {
-    if (child.nodeType === Node.ELEMENT_NODE) found.push(...walk(child, cursor));
-    else if (child.nodeType === Node.TEXT_NODE && squeeze(child.data))
-      found.push({kind: 'text', name: squeeze(child.data)});
-  }
-  return found;
-}
-
-function labelOf(node) {
-  const before = node.previousElementSibling;
-  const loose = before?.matches('label') && !before.control ? before : null;
-  return node.labels?.[0] ?? loose;
-}
-
-function hint(node) {
-  const names = ['aria-label', 'placeholder', 'title', 'alt'];
-  return squeeze(names.map(x => node.getAttribute(x)).find(x => x));
-}
-
-function control(node) {
-  const name = squeeze(labelOf(node)?.innerText) || hint(node), type = node.type;
-  if (node.disabled) return {kind: 'text', name: squeeze(node.innerText || node.value)};
-  if (node.matches('button, [type=button], [type=submit]'))
-    return {node, kind: 'button', name: squeeze(node.innerText || node.value) || name};
-  if (type === 'checkbox' || type === 'radio')
-    return {node, kind: type, name, value: node.checked ? 'checked' : ''};
-  if (node.matches('select')) return {
-    node, kind: 'list', name, options: [...node.options].map(x => squeeze(x.text)),
-    value: [...node.selectedOptions].map(x => squeeze(x.text)).join(', '),
-  };
-  const kind = node.matches('input') ? 'textbox' : 'textarea';
-  const value = node.value ?? node.innerText;
-  return {node, kind: node.readOnly ? 'field' : kind, name, value};
-}
-
-function walk(node, cursor) {
-  if (node.matches(HIDDEN)) return [];
-  const style = page.getComputedStyle(node), box = node.getBoundingClientRect();
-  if (style.display === 'none' || style.visibility === 'hidden') return [];
-  if (style.overflow === 'hidden' && Math.min(box.width, box.height) <= 1) return [];
-  if (node.matches(CONTROLS)) return [control(node)].filter(x => x.node || x.name);
-  const inside = children(node, style.cursor);
-  const controls = inside.filter(x => x.node);
-  const named = node.matches('label') && (node.control ?? node.nextElementSibling);
-  if (named && named.matches(CONTROLS) && !named.disabled && labelOf(named) === node)
-    return controls;
-  const clickable = node.hearsClicks || node.onclick || node.matches('a[href]') ||
-    (style.cursor === 'pointer' && cursor !== 'pointer');
-  if (!clickable || node.matches('#wrap, #area, [role=dialog]')) return inside;
-  let name = inside.filter(x => !x.node).map(x => x.name).join(' ');
-  // A picture has no size until it has loaded.
-  const picture = node.matches('img') || style.content.startsWith('url');
-  if (!name && (controls.length || !(picture || box.width * box.height)))
-    return controls;
-  const kind = name ? 'link' : 'icon';
-  name ||= hint(node) || node.id || node.classList[0] || node.localName;
-  return [{node, kind, name}, ...controls];
-}
-</script>"""
-
 
 class Browser:
   """One Chromium. Its files are in a temporary folder, which `close` removes."""
@@ -226,7 +47,7 @@ class Browser:
     self._stack = contextlib.ExitStack()
     folder = self._stack.enter_context(tempfile.TemporaryDirectory(prefix="miniwob"))
     host = pathlib.Path(folder, "host.html")
-    host.write_text(_HOST)
+    host.write_text(_asset("host.html"))
     options = ChromeOptions()
     options.binary_location = chromium
     options.arguments.extend([*_FLAGS, f"--user-data-dir={folder}/profile"])
@@ -245,7 +66,7 @@ class Browser:
       self._stack.callback(connection.close)
       self._driver = Remote(connection, options=options)
       send = self._driver.execute_cdp_cmd
-      send("Page.addScriptToEvaluateOnNewDocument", {"source": _PAGE})
+      send("Page.addScriptToEvaluateOnNewDocument", {"source": _asset("page.js")})
       send("Emulation.setFocusEmulationEnabled", {"enabled": True})
       self._driver.get(host.as_uri())
       window = send("Runtime.evaluate", {"expression": "window"})
@@ -298,3 +119,7 @@ class Browser:
       self.close()
       cause = str(error).partition("Stacktrace")[0].strip()
       raise InfrastructureError(f"Chromium does not answer: {cause}") from None
+
+
+def _asset(name: str) -> str:
+  return pathlib.Path(__file__).with_name(name).read_text()

@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from arl_jax import imports
-from arl_jax.errors import InfrastructureError, UsageError, unknown
+from arl_jax.errors import InfrastructureError, UsageError, check_range, unknown
 from arl_jax.hosted.base import HostedEnv, Step, Task, column
 from arl_jax.suite.miniwob.browser import Browser
 from arl_jax.suite.miniwob.experts import EXPERTS
@@ -56,8 +56,7 @@ class MiniWob(HostedEnv):
       _url(page)
     counts = {"train_seeds": train_seeds, "test_seeds": test_seeds}
     for name, count in (counts | {"max_turns": max_turns}).items():
-      if not 1 <= count <= _FIRST_TEST_SEED:
-        raise UsageError(f"{name} is {count}. Choose from 1 to {_FIRST_TEST_SEED:,}.")
+      check_range(name, count, 1, _FIRST_TEST_SEED)
     self.pages, self.text, self.max_turns = list(dict.fromkeys(pages)), text, max_turns
     self.train_seeds, self.test_seeds = train_seeds, test_seeds
     self.describe = describe

@@ -6,6 +6,8 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+from arl_jax.strings import without_end
+
 MAX_CHARACTERS = 1500
 MAX_COMMANDS = 300
 _MAX_NAME = 60
@@ -78,8 +80,7 @@ class View:
       else:
         line = " | ".join(map(_describe, run))
         lines.append(line if re.match(rf"{kind}\b", line) else f"{kind} {line}")
-    page = "\n".join(lines)
-    return page if len(page) <= MAX_CHARACTERS else page[:MAX_CHARACTERS] + "..."
+    return without_end("\n".join(lines), MAX_CHARACTERS)
 
   def usage(self) -> str:
     """The forms of the commands that are of use on this page."""

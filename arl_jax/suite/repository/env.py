@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from arl_jax import imports, sandbox
-from arl_jax.errors import InfrastructureError, UsageError
+from arl_jax.errors import InfrastructureError, UsageError, check_at_least
 from arl_jax.hosted.base import HostedEnv, Step, Task, column
 from arl_jax.sandbox.commands import shorten
 from arl_jax.suite.repository import bugs, patches, workspace
@@ -57,14 +57,9 @@ class Repository(HostedEnv):
     issue_bytes: int = 2000,
     memory_mb: int = 1024,
   ) -> None:
-    for name, value, low in (
-      ("max_turns", max_turns, 1),
-      ("test_seconds", test_seconds, 1),
-      ("issue_bytes", issue_bytes, 100),
-      ("memory_mb", memory_mb, 64),
-    ):
-      if value < low:
-        raise UsageError(f"{name} must be at least {low}, not {value}.")
+    check_at_least(1, max_turns=max_turns, test_seconds=test_seconds)
+    check_at_least(100, issue_bytes=issue_bytes)
+    check_at_least(64, memory_mb=memory_mb)
     self.max_turns, self._repositories = max_turns, os.path.expanduser(repositories)
     self._venv = venv and os.path.abspath(os.path.expanduser(venv))
     self._pytest_args, self._test_seconds = pytest_args or [], test_seconds

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from arl_jax import imports
-from arl_jax.errors import UsageError, unknown
+from arl_jax import imports, strings
+from arl_jax.errors import UsageError, check_range, unknown
 from arl_jax.graders.text import exact_match, f1
 from arl_jax.hosted.base import HostedEnv, Step, Task, column
 from arl_jax.suite.search import index as wiki_index
@@ -44,13 +44,9 @@ class WikiSearch(HostedEnv):
   ) -> None:
     if metric not in _METRICS:
       raise unknown("metric", metric, _METRICS)
-    for name, value, low, high in (
-      ("top_k", top_k, 1, 100),
-      ("max_chars", max_chars, 50, 100_000),
-      ("max_turns", max_turns, 1, 1000),
-    ):
-      if not low <= value <= high:
-        raise UsageError(f"{name} must be from {low} to {high}, not {value}.")
+    check_range("top_k", top_k, 1, 100)
+    check_range("max_chars", max_chars, 50, 100_000)
+    check_range("max_turns", max_turns, 1, 1000)
     imports.require("bm25s", "search")
     self._metric, self._top_k, self._max_chars = _METRICS[metric], top_k, max_chars
     self._index_dir, self.max_turns = index_dir, max_turns
@@ -118,8 +114,7 @@ class WikiSearch(HostedEnv):
       self._indexes.popitem()[1].close()
 
   def _show(self, paragraph: Paragraph) -> str:
-    text = f"{paragraph.title}: {paragraph.text}"
-    return text if len(text) <= self._max_chars else text[: self._max_chars - 3] + "..."
+    return strings.without_end(f"{paragraph.title}: {paragraph.text}", self._max_chars)
 
 
 def _pairs(row: Mapping[str, Any], name: str, second: str) -> list[Any]:

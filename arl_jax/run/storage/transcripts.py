@@ -1,0 +1,32 @@
+"""Episodes as conversations, for a terminal."""
+
+import textwrap
+
+from arl_jax.run.storage import conversation
+from arl_jax.run.storage.episodes import Record
+from arl_jax.text.chat import Chat
+
+
+def transcript(record: Record, chat: Chat) -> str:
+  """An episode as a conversation, without the chat template's framing."""
+  ending = record["ending"].replace("_", " ")
+  lines = [
+    f"Step {record['step']}, one episode: {ending}, return {record['return']:.2f}"
+  ]
+  context = 0
+  for exchange in conversation.exchanges(record["contexts"], chat):
+    lines += ["        (a fresh context)"] * (exchange.context > context)
+    lines += [speech("env", exchange.observation), speech("agent", exchange.action)]
+    context = exchange.context
+  return "\n".join(lines)
+
+
+def speech(speaker: str, text: str) -> str:
+  """One side's turn in a transcript."""
+  body = textwrap.indent(_printable(text), "        | ", lambda _: True)
+  return f"{speaker:>7}{body[7:] or ' |'}"
+
+
+def _printable(text: str) -> str:
+  """Escapes control characters, so that a model's text cannot drive the terminal."""
+  return "".join(c if c == "\n" or c.isprintable() else ascii(c)[1:-1] for c in text)

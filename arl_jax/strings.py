@@ -1,0 +1,44 @@
+"""Text within a length, text that any tokenizer takes, and what texts share."""
+
+from collections.abc import Sequence
+from typing import Any
+
+
+def without_middle(items: Any, most: int, mark: Any = "[...]") -> Any:
+  """At most `most` of a text or a list: both ends, since questions often come last.
+
+  >>> without_middle("abcdefghijklmnopqrstuvwxyz", 13)
+  'abcd[...]wxyz'
+  >>> without_middle([1, 2, 3, 4, 5], 3, [])
+  [1, 4, 5]
+  """
+  if len(items) <= most:
+    return items
+  kept = max(most - len(mark), 2)
+  return items[: kept // 2] + mark + items[kept // 2 - kept :]
+
+
+def without_end(text: str, most: int) -> str:
+  """At most `most` characters, from the start.
+
+  >>> without_end("abcdefgh", 7)
+  'abcd...'
+  """
+  return text if len(text) <= most else text[: most - 3] + "..."
+
+
+def encodable(text: str) -> str:
+  """Without halves of surrogate pairs, which JSON can hold and no tokenizer takes."""
+  return text.encode(errors="replace").decode()
+
+
+def as_message(text: str) -> str:
+  """A message of a chat, as models are trained on it."""
+  return encodable(text).replace("\r\n", "\n").strip()
+
+
+def shared_start(sequences: Sequence[Any]) -> Any:
+  """The longest beginning that some strings, or some lists, have in common."""
+  first, last = min(sequences), max(sequences)
+  pairs = enumerate(zip(first, last, strict=False))
+  return first[: next((i for i, (a, b) in pairs if a != b), len(first))]
