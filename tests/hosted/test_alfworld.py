@@ -157,6 +157,9 @@ def test_bad_input(env, tmp_path):
   (tmp_path / "game.tw-pddl").write_text("{}")
   with pytest.raises(UsageError, match=r"game\.tw-pddl is not.*pddl_problem"):
     env.load(str(tmp_path), {})
+  (tmp_path / "game.tw-pddl").write_text(" " * (2**24 + 1))
+  with pytest.raises(UsageError, match="over 16,777,216 bytes"):
+    env.load(str(tmp_path), {})
   (tmp_path / "game.tw-pddl").unlink()
   with pytest.raises(InfrastructureError):
     env.reset(task, 0)

@@ -197,6 +197,7 @@ def test_a_task_file(env, tmp_path):
     ("a.v", "Lemma a : nope. Admitted.", "a.v: Coq rejects the lemma a .* nope"),
     ("a.v", "Definition a := 1.", "states nothing"),
     ("a.v", "Lemma a : True. (* ", "never closed"),
+    pytest.param("a.v", " " * (2**24 + 1), "over 16,777,216 bytes", id="large"),
     ("a.jsonl", '{"statement": "1 = true"}', "line 1: Coq rejects"),
     ("a.jsonl", '{"statement": "True. Admitted."}', "several sentences"),
   ],

@@ -155,6 +155,12 @@ def test_a_cut_file_is_named(tmp_path, name, kept):
     load(tmp_path)
 
 
+def test_a_huge_config_is_refused(tmp_path):
+  (write(tmp_path) / "config.json").write_text("{}" + " " * 2**24)
+  with pytest.raises(UsageError, match="over 16,777,216 bytes"):
+    load(tmp_path)
+
+
 def test_missing_things_are_named(tmp_path):
   with pytest.raises(UsageError, match="no folder"):
     models.pretrained(tmp_path / "absent")

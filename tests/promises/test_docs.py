@@ -1,0 +1,48 @@
+"""The manual's links lead somewhere, and its commands are ones that the program has."""
+
+import re
+import shlex
+
+import pytest
+import resources
+
+from arl_jax.run.configuration import flags, sources
+
+PAGES = [
+  resources.ROOT / "README.md",
+  *sorted(resources.ROOT.glob("docs/**/*.md")),
+  *sorted(resources.ROOT.glob("envs/*.md")),
+]
+each_page = pytest.mark.parametrize(
+  "page", PAGES, ids=lambda x: str(x.relative_to(resources.ROOT))
+)
+
+
+def prose(page):
+  return re.sub(r"```.*?```", "", page.read_text(), flags=re.S)
+
+
+def anchors(page):
+  headings = re.findall(r"^#+ (.*)", prose(page), re.M)
+  return {re.sub(r"[^\w -]", "", x.lower()).replace(" ", "-") for x in headings}
+
+
+@each_page
+def test_links(page):
+  for link in re.findall(r"\]\((?!https?:)([^)\s]+)\)", prose(page)):
+    path, _, anchor = link.partition("#")
+    target = page.parent / path if path else page
+    assert target.exists(), link
+    assert not anchor or anchor in anchors(target), link
+
+
+@each_page
+def test_commands(page):
+  text = page.read_text().replace("\\\n", " ")
+  for line in re.findall(r"^(?: {4,}(?:\./run\.sh )?)?(arl-jax \w+ .*)", text, re.M):
+    # A quote that closes a command for another machine is not the program's.
+    words = shlex.split(
+      line.rstrip("'") if line.count("'") % 2 else line, comments=True
+    )
+    _, given = flags.parse(words)
+    assert given.get("config", "quickstart") in sources.presets(), line
