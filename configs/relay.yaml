@@ -1,4 +1,4 @@
-# Two seats of one tiny model invent a code, to pass on what only one of them sees.
+# Two seats of one tiny model settle on a code, to pass on what only one of them sees.
 model:
   name: tiny
   dtype: float32
@@ -8,15 +8,21 @@ model:
   kv_heads: 4
 env:
   name: relay
+demos:  # Too few to teach the code. Without any, neither seat has a reason to begin one.
+  steps: 60
+  episodes: 1920
+  batch: 32
+  optimizer: muon
+  learning_rate: 0.006
 rollout:
   groups: 16
   group_size: 8
 algo:
   name: grpo
   aggregation: token-mean
-  entropy_coef: 0.05
+  entropy_coef: 0.04
 optim:
-  name: adamw
+  name: muon
   learning_rate: 0.002
   b2: 0.99
   warmup_steps: 5

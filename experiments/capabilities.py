@@ -179,12 +179,9 @@ def self_play(train: Train) -> Table:
 
 def relay(train: Train) -> Table:
   """Without messages no pair can win more than 1 in 6."""
-  arms = {
-    "with messages": train("messages", "relay"),
-    "muted": train("muted", "relay", env__options={"mute": True}),
-  }
-  rows = [[name, success(arm.tried()), arm.cost] for name, arm in arms.items()]
-  return [["Pair", "Success", "Cost of RL"], *rows]
+  arm = train("messages", "relay")
+  muted = train("muted", "relay", **arm.start, env__options={"mute": True})
+  return _compared(arm, {"with messages": arm, "muted": muted})
 
 
 def pixels(train: Train) -> Table:
