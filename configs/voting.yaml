@@ -20,7 +20,7 @@ demos:
 self_training:
   vote: true
 rollout:
-  groups: 16
+  groups: 32
   group_size: 16
 algo:
   name: grpo
@@ -28,14 +28,14 @@ algo:
   keep: mixed
 optim:
   name: muon
-  learning_rate: 0.0005
+  learning_rate: 0.0003
   b2: 0.99
   warmup_steps: 5
   schedule: linear
-  decay_steps: 50
+  decay_steps: 120
   final_fraction: 0.2
 train:
-  steps: 50
+  steps: 120
   checkpoint_every: 500
   keep_checkpoints: 1
   episodes_every: 500
