@@ -48,6 +48,7 @@ class TicTacToe(TextEnv):
       replies={"move": move},
       commands={"mark": Template("{cell}", cell=cell)},
       max_turns=9,
+      invalid_penalty=1.0,  # Or using up the turns would cost less than a loss.
       seats=("first", "second"),
     )
     self.show_board = show_board

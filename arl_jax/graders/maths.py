@@ -130,6 +130,17 @@ def _formulas(text: str) -> list[str]:
   return found
 
 
+def canonical(response: str) -> str:
+  r"""The final answer, with one spelling for each plain number.
+
+  >>> canonical(r"So \boxed{\frac{2}{4}}."), canonical("The answer is 0.50")
+  ('1/2', '1/2')
+  """
+  said = final(response)[:MAX_CHARS]
+  number = _number(said)
+  return f"{number[0]}{'%' * number[1]}" if number else said
+
+
 def _number(text: str) -> tuple[Fraction, bool] | None:
   """The value of a plain number, and whether it is a percentage."""
   text = text.replace("{,}", ",").replace(r"\!", "").replace(r"\%", "%")

@@ -26,8 +26,8 @@ class Step(NamedTuple):
       `valid` (if false, `invalid_penalty` is taken), `unsafe` (which ends the episode),
       `tool_calls` (how many were made), `from_tool` (whether `text` is a tool's reply,
       and not the user's), `state` (text that identifies the new state, for GiGPO; by
-      default `text`), `answer` (what a vote counts; by default the action), and `asks`
-      (the next turn asks for a thought).
+      default `text`), `answer` (what a vote counts, unless empty; by default the
+      action, unless it called a tool), and `asks` (the next turn asks for a thought).
   """
 
   text: str
@@ -49,11 +49,13 @@ class HostedEnv(abc.ABC):
     invalid_penalty: What an invalid action costs.
     closes_contexts: Whether `closes` in a step's info makes the next turn begin a
       fresh context.
+    has_answers: Whether an episode ends in an answer that a vote can count.
   """
 
   max_turns: int = 8
   invalid_penalty: float = 0.1
   closes_contexts: bool = False
+  has_answers: bool = True
 
   @abc.abstractmethod
   def reset(self, task: Task, seed: int) -> str:

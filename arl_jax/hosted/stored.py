@@ -99,7 +99,7 @@ class Stored(Wrapper):
       found = self._entries[key]
     elif valid:
       self._entries[key] = (text or self._message)[:MAX_CHARACTERS]
-    return Step(self._reply(found), info={"valid": valid})
+    return Step(self._reply(found), info={"valid": valid, "answer": ""})
 
   def legal(self) -> Sequence[str] | None:
     legal = super().legal()

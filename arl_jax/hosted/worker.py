@@ -87,7 +87,8 @@ def answer(env: HostedEnv, request: Reset | str, constrained: bool) -> Seen:
   legal = env.legal() if constrained and not ended else None
   if isinstance(legal, str):
     raise UsageError(f"{name}.legal must return a list of commands, not one text.")
-  given = "" if isinstance(request, Reset) else str(info.get("answer", request))
+  is_errand = isinstance(request, Reset) or info.get("tool_calls")
+  given = str(info.get("answer", "" if is_errand else request))
   return Seen(
     text,
     legal=tuple(map(_plain, legal or ())),

@@ -12,7 +12,7 @@ class Wrapper(HostedEnv):
   def __init__(self, env: HostedEnv):
     self._env, self.max_turns = env, env.max_turns
     self.invalid_penalty, self._turns = env.invalid_penalty, 0
-    self.closes_contexts = env.closes_contexts
+    self.closes_contexts, self.has_answers = env.closes_contexts, env.has_answers
 
   @property
   def lists_commands(self) -> bool:

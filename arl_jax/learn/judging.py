@@ -34,6 +34,9 @@ def rewarded(
       rewards[role] = jnp.where(left == 1, scores, 0.0)
     else:
       rewards[role] = jnp.where(left > 0, jax.nn.sigmoid(scores), 0.0)
+  if (forked := trajectory.turns.value) is not None:  # Forks earned unscaled rewards.
+    turns = dataclasses.replace(trajectory.turns, value=env_coef * forked)
+    trajectory = dataclasses.replace(trajectory, turns=turns)
   return trajectory.with_rewards(**rewards)
 
 

@@ -42,7 +42,7 @@ class Ledger(NamedTuple):
       lambda x, y: x.at[at].set(y, mode="drop"),
       *(dataclasses.replace(x, rewards={}) for x in (self.turns, move.outcome)),
     )
-    moves = self.moves
+    moves, answers = self.moves, mine & move.outcome.valid & (move.answer != 0)
     if moves is not None:
       at = each, jnp.where(mine | (move.seat < 0), moves.shape[1], time)
       moves = moves.at[at].set(move.action.ids, mode="drop")
@@ -53,7 +53,7 @@ class Ledger(NamedTuple):
         lambda x, y: x.at[each, seat.number].set(y), self.contexts, seat.context.record
       ),
       self.bootstrap + mine * move.bootstrap,
-      jnp.where(mine & move.outcome.valid, move.answer, self.answer),
+      jnp.where(answers, move.answer, self.answer),
       moves,
     )
 

@@ -86,6 +86,8 @@ def search(
   count, _, longest = blank.ids.shape
   keys = jax.vmap(jax.random.fold_in)(fold(keys, SEARCH), live.states.time)
   zeros, no_logits = jnp.zeros(count), jnp.zeros((count, config.width))
+  heard = _reply(live)
+  live, value = stage.glance(live)
 
   def untried(*shape: int) -> Action:
     shape = (count, *shape, longest)
@@ -119,8 +121,8 @@ def search(
     jax.random.key(0),  # It only tells the simulations apart.
     root=mctx.RootFnOutput(  # type: ignore[call-arg]
       prior_logits=no_logits,
-      value=zeros,
-      embedding=node(live, _reply(live), untried(), zeros, live.running),
+      value=value,
+      embedding=node(live, heard, untried(), zeros, live.running),
     ),
     recurrent_fn=expand,
     root_action_selection_fn=lambda key, tree, at: select(key, tree, at, 0),

@@ -59,7 +59,7 @@ class Live(NamedTuple):
   @property
   def state(self) -> jax.Array:
     """`[N]` uint32, a hash of the world."""
-    return jax.vmap(hashing.of_tree)(self.states.world)
+    return jax.vmap(hashing.of_tree)(_timeless(self.states))
 
   def swapped(self) -> "Live":
     """With episodes on the caches' first axis, as on all others; or back again."""
@@ -81,6 +81,17 @@ class Live(NamedTuple):
     return self._replace(states=self.states.replace(ending=ending))
 
 
+def _timeless(tree: Any) -> Any:
+  """Each episode's world alone, also where a wrapper's world holds a whole episode."""
+
+  def is_episode(x: Any) -> bool:
+    return isinstance(x, EnvState)
+
+  return jax.tree.map(
+    lambda x: _timeless(x.world) if is_episode(x) else x, tree, is_leaf=is_episode
+  )
+
+
 class Move(NamedTuple):
   """What one turn of N episodes did.
 
@@ -89,7 +100,7 @@ class Move(NamedTuple):
     played: `[N]` bool, whether the action reached the environment.
     outcome: `[N]` each, but the rewards, which are `[N, seats]`.
     action: The mover's tokens.
-    answer: `[N]` uint32, a hash of its command.
+    answer: `[N]` uint32, a hash of its command; 0 for one to a tool or the store.
     bootstrap: `[N]` float32, as in `Reply`.
   """
 
@@ -185,6 +196,8 @@ class Stage:
       costs=info["costs"],
     )
     answer = jax.vmap(hashing.of_tree)(jax.vmap(env.script.grammar.plain)(said))
+    for errand in info["costs"].keys() & {"tool_calls", "memory_actions"}:
+      answer *= info["costs"][errand] == 0
     live = Live(seats, after, self._told(seats, after, phrases))
     move = Move(mover, played, outcome, reply.action, answer, reply.bootstrap)
     return self.tidy(live) if tidy else live, move

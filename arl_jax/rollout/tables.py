@@ -62,7 +62,7 @@ def fill(
     for number, (state, exhausted, seen) in enumerate(episode.turns):
       turns.state[i, number], turns.exhausted[i, number] = state, exhausted
       turns.valid[i, number] = seen.valid
-      if seen.valid:
+      if seen.valid and seen.answer:
         tables.episodes.answer[i] = seen.answer
       turns.costs["tool_calls"][i, number] = seen.tool_calls
       rewards = {

@@ -16,6 +16,7 @@ from arl_jax.envs import scripted
 from arl_jax.envs.wrappers.stored import Stored
 from arl_jax.hosted import scripted as hosted_scripted
 from arl_jax.hosted import stored
+from arl_jax.rollout.stage import Live
 from arl_jax.run.building import assembly
 from arl_jax.run.training import demos
 from arl_jax.suite.guess import HostedGuess
@@ -70,6 +71,7 @@ def test_a_context_is_no_larger_in_a_longer_episode():
     {"reflection__attempts": 2, "memory__forget_every": 3},
   ],
 )
+@pytest.mark.slow
 def test_a_hosted_episode_forgets_and_retries_as_a_compiled_one(ability, tmp_path):
   fake_tokenizers.chatml().save_pretrained(tmp_path)
   same = {"model__tokenizer": str(tmp_path), "model__layers": 1, **ability}
@@ -157,6 +159,7 @@ def test_a_stored_environment_keeps_the_contract_and_its_expert_still_wins():
   assert {x.split()[0] for game in games for x in game.said} >= {*stored.VERBS}
 
 
+@pytest.mark.slow
 def test_a_lasting_store_is_what_the_groups_next_episodes_begin_with():
   built = agents.learner(
     model__layers=1, memory__slots=1, memory__keys=["a", "b"], memory__lasting=True
@@ -172,3 +175,16 @@ def test_a_lasting_store_is_what_the_groups_next_episodes_begin_with():
     found = re.search(r"assistant\|>(\d|update \w|retrieve \w)<.*?Stored: (\w+)", text)
     if found and found.start() == text.index("assistant|>"):
       assert found[2] == ("ab"[own.argmax()] if own.any() else "nothing")
+
+
+def test_a_wrapped_worlds_hash_does_not_count_the_turns():
+  env = Stored(envs.make("guess"), MemoryConfig(slots=1, keys=("a",)))
+  _, state = env.reset_env(jax.random.key(0), env.default_params)
+  inner = state.world.inner
+
+  def hashed(**changes):
+    changed = state.replace(world=state.world._replace(inner=inner.replace(**changes)))
+    return Live({}, jax.tree.map(lambda x: x[None], changed), None).state[0]
+
+  other = jax.tree.map(lambda x: x + 1, inner.world)
+  assert hashed() == hashed(time=inner.time + 1) != hashed(world=other)

@@ -5,6 +5,7 @@ import contextlib
 import agents
 import jax
 import numpy as np
+import pytest
 
 from arl_jax import envs
 from arl_jax.abilities import VisionConfig
@@ -60,6 +61,7 @@ def test_the_learner_sees_the_samplers_images_and_trains_the_encoder():
     assert x.any() or "key" in str(path), path  # Softmax ignores the keys' bias.
 
 
+@pytest.mark.slow
 def test_a_hosted_environments_images_reach_sampler_and_learner():
   built = agents.learner(
     **EYES,

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from arl_jax import envs
-from arl_jax.learn import credit
+from arl_jax.learn import credit, judging
 from arl_jax.learn.algorithm import Algorithm
 from arl_jax.policy.context import Record, open_context, tokens_of
 from arl_jax.policy.turn import Action, Cue, take_turn
@@ -67,6 +67,7 @@ class Riddle(envs.TextEnv):
     return envs.Outcome(world, reply, failure=quits, reward=0.0)
 
 
+@pytest.mark.slow
 def test_a_turn_that_only_informs_is_searched_on_but_not_its_repetition():
   name = f"{__name__}:Riddle"
   built = agents.learner(model__layers=1, env__name=name, search__simulations=20)
@@ -153,3 +154,11 @@ def test_a_turns_credit_is_its_reward_and_the_change_in_value():
     got.advantage, [[-0.1, 0.7, 0.1], [0.1, -0.6, 0]], atol=1e-6
   )
   np.testing.assert_allclose(got.value_target, [[1, 1, 1], [-0.1, 0, 0]], atol=1e-6)
+
+
+def test_forks_values_are_scaled_with_the_rewards():
+  played = batches.batch([[1, 1]], 0, np.array([[0.0, 1.0]]), np.zeros(1, int))
+  turns = dataclasses.replace(played.turns, value=np.array([[0.5, 0.75]]))
+  halved = judging.rewarded(dataclasses.replace(played, turns=turns), {}, {}, 0.5)
+  assert halved.turns.value.tolist() == [[0.25, 0.375]]
+  assert halved.turns.reward.tolist() == [[0, 0.5]]

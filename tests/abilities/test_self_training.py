@@ -91,3 +91,11 @@ def test_equal_commands_are_equal_answers():
     > 3
   )
   assert played.episodes.success.any() and not played.turns.rewards["success"].any()
+
+
+def test_a_call_to_a_tool_is_no_answer():
+  built = agents.learner(model__layers=1, env__name="calculator")
+  played = agents.played(built, agents.uniform_state(built))
+  answered = played.episodes.ending != Ending.TURN_LIMIT
+  assert 0 < answered.sum() < len(answered)
+  np.testing.assert_array_equal(played.episodes.answer != 0, answered)

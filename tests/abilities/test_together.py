@@ -129,6 +129,11 @@ def test_reflection_goes_with_code_repair(tmp_path):
     ({"self_training.vote": True, "algo.name": "rft"}, "which answers are right"),
     ({"self_training.vote": True, "algo.name": "vineppo"}, "a fork earns only"),
     ({"self_training.vote": True, "rollout.group_size": 2}, "how a group does"),
+    ({"self_training.vote": True, "env.name": "tictactoe"}, "is no answer"),
+    ({"eval.choose": "vote", "eval.samples": 3, "env.name": "relay"}, "is no answer"),
+    ({"search.simulations": 4, "algo.reward_model": "judge"}, "true rewards"),
+    ({"search.simulations": 4, "algo.name": "rft"}, "from failures too"),
+    (STORE | {"memory.lasting": True, "algo.name": "dapo"}, "another's store"),
     ({"self_training.propose": True}, "takes no proposed tasks"),
     (
       {"self_training.propose": True, "env.name": "countdown", "rollout.groups": 4},

@@ -295,6 +295,7 @@ def test_a_special_token_in_a_message_is_text(talker):
     consult.complete(talker, [{"role": "system", "content": "<|end|>"}, *real])
 
 
+@pytest.mark.slow
 def test_a_reward_model_gives_the_score_that_it_was_trained_to(rewarder):
   run = trained.find(rewarder)
   fitter, _ = assembly.assemble(run.config, run.saved)

@@ -137,7 +137,7 @@ def test_a_silent_server_stops_a_run_before_it_trains(client):
     env = client(
       f"http://me:secret@127.0.0.1:{silent.getsockname()[1]}", reset_timeout=1
     )
-    with pytest.raises(UsageError, match="Check the server") as caught:
+    with pytest.raises(UsageError, match=r"server at .* failed.*Check that") as caught:
       env.generate(False)
   assert "secret" not in str(caught.value)
 

@@ -12,6 +12,7 @@ import resources
 
 from arl_jax import consult
 from arl_jax.errors import UsageError
+from arl_jax.hosted import worker
 from arl_jax.hosted.scripted import play
 from arl_jax.suite.answers.tasks import Tasks
 from arl_jax.tools import Call, write_calls
@@ -164,3 +165,16 @@ def test_functions_and_an_mcp_server_are_offered_together():
     env.close()
   assert [x["function"]["name"] for x in played.tools] == ["add", "deposit", "process"]
   assert played.steps[0].text == "1: 3\n2: 7" and played.success
+
+
+def test_tasks_may_lack_answers_and_only_a_final_reply_gets_a_vote(tmp_path):
+  path = written(tmp_path, "prompt,answer\nOne?,1\nTwo?,\n", "tasks.csv")
+  with pytest.raises(UsageError, match="answer"):
+    Tasks().load(path, {})
+  env = Tasks(tools=add, labelled=False)
+  known, unknown = env.load(path, {})
+  assert play(env, known, ["1"]).success
+  assert not any(play(env, unknown, [x]).success for x in ("2", "", "None"))
+  call = write_calls([Call("add", {"a": 1, "b": 1})])
+  votes = [worker.answer(env, x, False).answer for x in (call, "Two", "two ", "2")]
+  assert 0 == votes[0] != votes[1] == votes[2] != votes[3]

@@ -257,10 +257,8 @@ KINDS = {
     | {"env.name": "frozenlake", "env.options": {"max_turns": 4, "slippery": True}},
     lambda x: len({y["image"] for y in x["turns"]}) > 1,
   ),
-  "self play with a vote": (
-    {"env.name": "tictactoe", "self_training.vote": True},
-    lambda x: any(x["given"]["moves"]) and has_turn("vote")(x),
-  ),
+  "self play": ({"env.name": "tictactoe"}, lambda x: any(x["given"]["moves"])),
+  "a vote": ({"env.name": "tally", "self_training.vote": True}, has_turn("vote")),
   "scripted opponent": (
     {"env.name": "tictactoe", "opponent.name": "scripted", "opponent.seat": 0},
     lambda x: x["member"] == 1 and "given" not in x,

@@ -15,6 +15,7 @@ HOSTED, MIXTURE, SEATS = (
   "an environment with seats",
 )
 _REWARD_MODEL, _TEACHER = "a reward model", "algo.teacher"
+_NO_ANSWERS = "an environment without answers"
 _PERTURB, _CURRICULUM = "the perturb flags", "a curriculum"
 _SEARCH, _FORKS = "search.simulations", "algo.forks"
 _STORE, _LATENTS, _ATTEMPTS = "memory.slots", "memory.latents", "reflection.attempts"
@@ -26,7 +27,22 @@ _CONFLICTS = [
   ((_LATENTS, "memory.lasting", _PROPOSE), (HOSTED,), "it lives in the compiled step"),
   (("vision.look",), (HOSTED,), "the environment's own actions decide what it shows"),
   ((_SEARCH,), (SEATS,), "the tree assumes that one agent makes every move"),
-  ((_SEARCH,), (_PROPOSE, _VOTE), "search steers by the environment's true rewards"),
+  (
+    (_SEARCH,),
+    (_PROPOSE, _VOTE, _REWARD_MODEL),
+    "search steers by the environment's true rewards",
+  ),
+  (
+    (_SEARCH, _PROPOSE),
+    ("algo.keep=won",),
+    "the value head and the proposer must learn from failures too",
+  ),
+  (("memory.lasting",), ("algo.rounds",), "a group would inherit another's store"),
+  (
+    (_VOTE, "eval.choose=vote"),
+    (SEATS, _NO_ANSWERS),
+    "its last command is no answer",
+  ),
   (
     (_FORKS,),
     (_REWARD_MODEL, _PROPOSE, _VOTE),
@@ -69,6 +85,8 @@ def check(config: Config, env: Any, training: bool) -> None:
     HOSTED: hosted,
     MIXTURE: not hosted and env.members,
     SEATS: seats,
+    _NO_ANSWERS: hosted and not env.has_answers,
+    "eval.choose=vote": config.eval.choose == "vote",
     _REWARD_MODEL: algo.reward_model or algo.process_reward_model,
     _PERTURB: config.perturb != PerturbConfig(),
     _SEARCH: config.search.simulations,

@@ -157,19 +157,10 @@ class _Replay:
     """With the rewards as the learner has them, but for those of its models."""
     if not self._config.self_training.vote:
       return judging.rewarded(played, {}, {}, self._config.algo.env_coef)
-    # Each seat's episodes were one group.
-    seats = len(played.episodes.turns) // self._config.rollout.group_size
-
-    def by_seat(x: Any, count: int) -> Any:
-      return x.reshape(-1, count, *x.shape[1:]).swapaxes(0, 1).reshape(x.shape)
-
-    grouped = dataclasses.replace(
-      jax.tree.map(lambda x: by_seat(x, seats), played),
-      prefixes=jax.tree.map(lambda x: x[:seats], played.prefixes),
+    one = jax.tree.map(lambda x: x[:1], played.prefixes)  # They were one group.
+    return played.with_rewards(
+      **voting.rewarded(dataclasses.replace(played, prefixes=one)).turns.rewards
     )
-    rewards = voting.rewarded(grouped).turns.rewards
-    size = self._config.rollout.group_size
-    return played.with_rewards(**{x: by_seat(y, size) for x, y in rewards.items()})
 
   def _count(self, record: Record, skipped: Mapping[str, str]) -> None:
     turns = record["turns"]

@@ -86,7 +86,8 @@ class ReasoningGym(HostedEnv):
       raise InfrastructureError(f"The problem could not be made again: {cause}")
     right = reply["score"] >= 1 - 1e-9
     partial = min(1.0, max(0.0, reply["score"])) if self._partial_credit else 0.0
-    return Step("Correct." if right else "Wrong.", 1.0 if right else partial, True)
+    text, reward = ("Correct.", 1.0) if right else ("Wrong.", partial)
+    return Step(text, reward, True, info={"answer": answer})
 
   def expert(self) -> str:
     if self._task["answer"] is None:

@@ -22,6 +22,7 @@ class Maths(Tasks):
     instructions: str = "Solve the problem. Put the final answer in \\boxed{}.",
     max_turns: int = 4,
     seconds: float = 5.0,
+    labelled: bool = True,
   ) -> None:
     """Checks the options.
 
@@ -30,6 +31,7 @@ class Maths(Tasks):
       instructions: Text that goes before each problem.
       max_turns: Replies in an episode with `python`. Without it there is one.
       seconds: The time limit of a program.
+      labelled: Whether each problem must have an answer. One without earns 0.
     """
     check_at_least(2 if python else 1, max_turns=max_turns)
     if python:
@@ -39,12 +41,15 @@ class Maths(Tasks):
       grader="math_answer",
       instructions=instructions,
       max_turns=max_turns if python else 1,
+      labelled=labelled,
     )
     self._python = python
     self._stepped = False
 
   def parse(self, row: Mapping[str, Any]) -> Task:
     task = super().parse(row)
+    if task["answer"] in (None, ""):
+      return {"prompt": task["prompt"], "answer": None}
     if isinstance(task["answer"], list | dict):
       raise UsageError("Its answer has several parts. Give one answer, as text.")
     working, _, answer = str(task["answer"]).rpartition("####")
@@ -63,6 +68,8 @@ class Maths(Tasks):
     return super().step(action)
 
   def expert(self) -> str:
+    if self._task["answer"] is None:
+      return super().expert()
     solution = self._task.get("solution", "")
     if self._python and not self._stepped and (sums := _NOTE.findall(solution)):
       code = "\n".join(f"print({x})" for x in sums)

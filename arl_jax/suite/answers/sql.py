@@ -139,7 +139,8 @@ class Sql(HostedEnv):
     try:
       if match := _SUBMIT.fullmatch(command):
         return self._submit(unfenced(match[1]) or self._last)
-      return Step(self._cut(self._explore(command.rstrip("; \n"))))
+      found = self._explore(command.rstrip("; \n"))
+      return Step(self._cut(found), info={"answer": ""})
     except QueryError as error:
       return Step(self._cut(f"Error: {error}"), info={"valid": False})
 
@@ -204,7 +205,8 @@ class Sql(HostedEnv):
       right = self._database.matches(query, self._gold)
     except UsageError as error:
       raise InfrastructureError(str(error)) from None
-    return Step("Correct." if right else "Wrong.", float(right), terminated=True)
+    info = {"answer": query.rstrip("; \n")}
+    return Step("Correct." if right else "Wrong.", float(right), True, info=info)
 
   def _tables(self) -> str:
     names = self._database.tables

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from arl_jax.errors import InfrastructureError, UsageError, check_at_least
-from arl_jax.graders.maths import final
+from arl_jax.graders.maths import canonical
 from arl_jax.hosted.base import HostedEnv, Step, Task, column
 from arl_jax.suite.answers.grading import Grader
 from arl_jax.tools import Toolbox
@@ -26,6 +26,7 @@ class Tasks(HostedEnv):
     max_turns: int = 6,
     max_reply: int = 1000,
     mcp_timeout: float = 20.0,
+    labelled: bool = True,
   ) -> None:
     """Checks the options.
 
@@ -39,6 +40,7 @@ class Tasks(HostedEnv):
       max_turns: Replies in an episode, with the final answer.
       max_reply: The characters that the tools' results of one turn may take.
       mcp_timeout: The seconds that an MCP server has for a call.
+      labelled: Whether each task must have an answer. One without earns 0.
     """
     check_at_least(1, max_turns=max_turns)
     self.max_turns = max_turns
@@ -48,7 +50,7 @@ class Tasks(HostedEnv):
       _listed(tools), _listed(mcp), max_reply=max_reply, mcp_timeout=mcp_timeout
     )
     self._grader = Grader(grader, grader_options or {})
-    self._instructions = instructions
+    self._instructions, self._labelled = instructions, labelled
     self._task: Task = {}
 
   def load(self, path: str, columns: Mapping[str, str]) -> Sequence[Task]:
@@ -66,7 +68,8 @@ class Tasks(HostedEnv):
     prompt = column(row, "prompt", "question", "problem")
     if not isinstance(prompt, str):
       raise UsageError(f"Its prompt is a {type(prompt).__name__}. Make it text.")
-    answer = column(row, "answer") if self._grader.needs_answer else row.get("answer")
+    needed = self._labelled and self._grader.needs_answer
+    answer = column(row, "answer") if needed else row.get("answer")
     return {**row, "prompt": prompt, "answer": answer}
 
   def reset(self, task: Task, seed: int) -> str:
@@ -82,8 +85,9 @@ class Tasks(HostedEnv):
     # An answer such as `[]` looks like a bad call, and must still be possible to give.
     if reply and (reply.calls or action.strip() != self._task.get("answer")):
       return Step(reply.text, info=reply.info)
-    reward = self._grader(action, self._task)
-    given = final(action) if self._grader.built_in == "math_answer" else action
+    is_unknown = self._grader.needs_answer and self._task.get("answer") in (None, "")
+    reward = 0.0 if is_unknown else self._grader(action, self._task)
+    given = canonical(action) if self._grader.built_in == "math_answer" else action
     verdict = "Correct." if reward >= 1 else "Not correct."
     return Step(verdict, reward, True, info={"answer": given})
 

@@ -45,6 +45,8 @@ class Repository(HostedEnv):
     memory_mb: For the commands, and as much again for the files.
   """
 
+  has_answers = False  # Every episode ends in the same `submit`.
+
   def __init__(
     self,
     max_turns: int = 8,

@@ -94,13 +94,13 @@ class WikiSearch(HostedEnv):
     if match[1].lower() == "answer":
       right = exact_match(match[2], self._task["answers"])
       reward = float(self._metric(match[2], self._task["answers"]))
-      return Step(
-        "Correct." if right else "Wrong.", reward, True, info={"success": right}
-      )
+      info = {"success": right, "answer": match[2]}
+      return Step("Correct." if right else "Wrong.", reward, True, info=info)
     query = match[2].strip()[:_QUERY_CHARS]
     found = self._indexes[self._task["index"]].search(query, self._top_k)
     self._seen.update([query, *(x.title for x in found)])
-    return Step("\n".join(map(self._show, found)) or "Nothing found. Try other words.")
+    text = "\n".join(map(self._show, found)) or "Nothing found. Try other words."
+    return Step(text, info={"answer": ""})
 
   def expert(self) -> str:
     wanted = self._task["titles"] or [self._task["prompt"][:_QUERY_CHARS].strip()]
