@@ -138,22 +138,22 @@ def _tensors(decoder: Decoder, params: Params, adapter_only: bool) -> list[_Tens
 
 
 def _write_model(out: epath.Path, decoder: Decoder, tensors: list[_Tensor]) -> None:
-  for pattern in (hub.WEIGHTS, hub.WEIGHTS_INDEX, "model-*-of-*.safetensors"):
-    for stale in list(out.glob(pattern)):
-      stale.unlink()
   shards: list[list[_Tensor]] = []
   for tensor in tensors:
     if not shards or sum(x.size for x in shards[-1]) + tensor.size > SHARD_BYTES:
       shards.append([])
     shards[-1].append(tensor)
-  if len(shards) == 1:
-    _write_tensors(out / hub.WEIGHTS, tensors)
-  else:
-    files = {}
-    for number, shard in enumerate(shards, 1):
-      file = f"model-{number:05}-of-{len(shards):05}.safetensors"
-      _write_tensors(out / file, shard)
-      files.update({tensor.name: file for tensor in shard})
+  named = {
+    f"model-{number:05}-of-{len(shards):05}.safetensors": shard
+    for number, shard in enumerate(shards, 1)
+  }
+  named = named if len(shards) > 1 else {hub.WEIGHTS: tensors}
+  _write_together(out, named)
+  for pattern in (hub.WEIGHTS, hub.WEIGHTS_INDEX, "model-*-of-*.safetensors"):
+    for stale in [x for x in out.glob(pattern) if x.name not in named]:
+      stale.unlink()
+  if len(shards) > 1:
+    files = {tensor.name: file for file, shard in named.items() for tensor in shard}
     metadata = {"total_size": sum(tensor.size for tensor in tensors)}
     hub.write_json(out / hub.WEIGHTS_INDEX, {"metadata": metadata, "weight_map": files})
   decoder.save_config(out)
@@ -181,8 +181,21 @@ def _write_adapter(
     config["task_type"] = None
   elif options.frozen_layers:
     config["layers_to_transform"] = list(layers)
-  _write_tensors(out / hub.ADAPTER_WEIGHTS, tensors)
+  _write_together(out, {hub.ADAPTER_WEIGHTS: tensors})
   hub.write_json(out / hub.ADAPTER_CONFIG, config)
+
+
+def _write_together(out: epath.Path, files: Mapping[str, list[_Tensor]]) -> None:
+  """An earlier export's files are replaced only once all the new ones are whole."""
+  partial = {name: out / f".{name}.partial" for name in files}
+  try:
+    for name, tensors in files.items():
+      _write_tensors(partial[name], tensors)
+    for name, path in partial.items():
+      path.replace(out / name)
+  finally:
+    for path in partial.values():
+      path.unlink(missing_ok=True)
 
 
 def _write_tensors(path: epath.Path, tensors: list[_Tensor]) -> None:

@@ -7,12 +7,12 @@ anything starts the JAX backend, and importing the environments does.
 import inspect
 import json
 import os
-import pathlib
 import signal
 import sys
 from collections.abc import Callable, Sequence
 
 from absl import app, logging
+from etils import epath
 
 import arl_jax
 from arl_jax.errors import UsageError, unknown
@@ -50,8 +50,11 @@ def _train(given: Given) -> None:
 def _eval(given: Given) -> None:
   """Tests the run in --workdir, or an untrained --model.name; writes eval.json."""
   source, workdir = given.pop("config", None), given.get("workdir", "")
-  is_run = workdir and RunFolder(workdir).stored()
-  if source or (not is_run and {"model.name", "env.name"} & given.keys()):
+  if workdir:  # With only an environment, a folder that has no run is a mistyped one.
+    untrained = "model.name" in given and not RunFolder(workdir).stored()
+  else:
+    untrained = bool({"model.name", "env.name"} & given.keys())
+  if source or untrained:
     config = sources.load_config(source, given)
     machine.prepare(config)
     result = arl_jax.evaluate(config)
@@ -76,8 +79,9 @@ def _compare(given: Given, *runs: str) -> None:
   if machine.is_leader():
     print(comparison.describe(rows))
     if out:
-      path = pathlib.Path(out).expanduser()
-      RunFolder(path.parent).write(path.name, json.dumps(rows, indent=2).encode())
+      path = epath.Path(os.path.expanduser(out))
+      path.parent.mkdir(parents=True, exist_ok=True)
+      path.write_text(json.dumps(rows, indent=2))
 
 
 def _report(given: Given, *runs: str) -> None:
@@ -102,13 +106,16 @@ def _replay(given: Given) -> int:
 
 def _export(given: Given) -> None:
   """Writes a run's model to --out, for transformers; or else its --episodes."""
-  out, adapter_only = given.pop("out", ""), given.pop("adapter_only", "") == "True"
+  out = given.pop("out", "")
   if "episodes" in given:
+    if more := given.keys() - {"workdir", "episodes"}:
+      raise UsageError(f"Episodes are exported as stored. Leave --{min(more)} out.")
     from arl_jax.run.commands import episode_export
 
     count = episode_export.export(given.get("workdir", ""), out, given["episodes"])
     print(f"Exported {count} episodes to {out}.")
     return
+  adapter_only = given.pop("adapter_only", "") == "True"
   step = arl_jax.export(_join_run(given), out, given, adapter_only=adapter_only)
   if machine.is_leader():
     print(f"Exported step {step} to {out}.")

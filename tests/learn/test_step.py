@@ -99,6 +99,7 @@ def test_i1_one_trace_serves_all_lengths_and_the_state_is_donated(caplog):
   assert caplog.text.count("Compiling jit(step)") == 1
 
 
+@pytest.mark.slow
 def test_the_updates_memory_stays_flat_as_episodes_grow():
   def temporaries(groups):
     built = quickstart({"rollout.groups": groups, "train.microbatch_tokens": 512})

@@ -71,6 +71,7 @@ def test_two_epochs_give_the_last_ratio_and_the_mean_loss_of_the_textbook():
   np.testing.assert_allclose(trace["loss"].sum(), metrics["loss"], atol=1e-6)
 
 
+@pytest.mark.slow
 def test_shuffled_sharded_rows_come_back_in_order_and_dropped_groups_are_blank():
   _, _, metrics, played = advance(
     rollout__groups=8,

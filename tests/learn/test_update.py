@@ -187,6 +187,7 @@ def test_d1_one_normaliser_for_rows_of_unequal_length():
 @pytest.mark.parametrize(
   "option", [{"model__lora_rank": 2}, {"model__frozen_layers": 1}]
 )
+@pytest.mark.slow
 def test_frozen_weights_have_no_optimizer_state_and_do_not_move(option):
   built = agents.learner(**option, algo__kl_coef=0.1)
   state = agents.random_state(built)
@@ -215,6 +216,7 @@ def test_each_minibatch_of_each_epoch_is_one_update_with_clipped_ratios():
   assert metrics["clip_fraction"] > 0
 
 
+@pytest.mark.slow
 def test_bfloat16_computes_over_float32_weights_and_moments():
   built = agents.learner(model__dtype="bfloat16", optim__learning_rate=1e-6)
   state = agents.random_state(built)

@@ -256,6 +256,21 @@ def test_a_large_export_is_sharded_and_replaces_the_last(tmp_path, monkeypatch):
   assert_equal(load(out)[1], params)
 
 
+def test_an_export_that_fails_leaves_the_earlier_one(tmp_path, monkeypatch):
+  model, params = load(write(tmp_path / "in"))
+  models.export(model, params, out := tmp_path / "out")
+  before = {x: x.read_bytes() for x in out.iterdir()}
+
+  def fill_the_disk(path, _):
+    path.write_bytes(b"half")
+    raise OSError(28, "No space left on device")
+
+  monkeypatch.setattr(saving, "_write_tensors", fill_the_disk)
+  with pytest.raises(UsageError, match="No space"):
+    models.export(model, params, out)
+  assert {x: x.read_bytes() for x in out.iterdir()} == before
+
+
 def test_exports_that_are_refused(tmp_path):
   folder = write(tmp_path / "in")
   with pytest.raises(UsageError, match="no adapters"):

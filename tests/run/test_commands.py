@@ -125,6 +125,7 @@ def workdir(tmp_path_factory):
   return path
 
 
+@pytest.mark.slow
 def test_ctrl_c_saves(workdir):
   assert commands.steps_logged(workdir) == 200
   assert commands.checkpoint(workdir, 200)["step"] == 200
@@ -248,6 +249,7 @@ def test_a_foreign_transformer_learns(tmp_path, capsys):
   assert result["success_ci"][0] > 4 / 9
 
 
+@pytest.mark.slow
 def test_three_seeds_of_a_foreign_model_learn_resume_and_are_evaluated(
   tmp_path, capsys
 ):
@@ -295,6 +297,7 @@ def test_a_bucket_gets_the_small_files_and_gives_them_back(
   assert (tmp_path / "run" / "checkpoints" / "200").exists()
 
 
+@pytest.mark.slow
 def test_a_dry_run_counts_the_bytes_on_one_device():
   config = arl_jax.load_config(
     "quickstart", {"model.name": "agents:Gpt", "mesh.fsdp": 2}

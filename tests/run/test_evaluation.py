@@ -3,6 +3,8 @@
 import itertools
 import json
 import math
+import pathlib
+import shutil
 
 import commands
 import numpy as np
@@ -10,7 +12,7 @@ import pytest
 from scipy import stats
 
 import arl_jax
-from arl_jax.run import cli
+from arl_jax.run import cli, report
 from arl_jax.run.evaluating import intervals, outcomes, subjects
 
 TRIALS = 3000
@@ -183,3 +185,31 @@ def test_what_only_training_cannot_combine_can_be_evaluated(preset, conditions):
   with pytest.raises(arl_jax.UsageError, match="cannot go with"):
     arl_jax.build(config)
   assert subjects.untrained(config).trials.count == 1000
+
+
+@pytest.mark.xdist_group("pair")
+def test_other_conditions_are_recorded_and_named(pair, capsys, tmp_path):
+  assert arl_jax.evaluate(pair[0])["changed"] == {}
+  shaped = shutil.copytree(pair[0], tmp_path / "shaped")
+  result = arl_jax.evaluate(shaped, {"reward.step_cost": 0.5, "eval.seed": 3})
+  assert result["changed"] == {"reward.step_cost": "0.5"}
+  assert "under other conditions" in pathlib.Path(report.write([shaped])).read_text()
+  config = shaped / "config.yaml"
+  config.write_text(config.read_text().replace("step_cost: 0.0", "step_cost: 0.5"))
+  assert "has reward.step_cost=0.5" in run(capsys, "compare", pair[0], shaped)
+
+
+@pytest.mark.xdist_group("pair")
+def test_a_result_that_cannot_be_written_is_still_told(pair, capsys, tmp_path):
+  copy = shutil.copytree(pair[0], tmp_path / "copy", ignore=lambda *_: ["eval.json"])
+  (copy / "eval.json").mkdir()
+  printed = run(capsys, "eval", "--workdir", copy, status=2)
+  assert "Cannot use" in printed and "95% interval" in printed
+
+
+def test_a_mistyped_folder_and_a_wider_test_split_are_refused(tmp_path, capsys):
+  folder = "--workdir", tmp_path / "run"
+  assert "holds no run" in run(capsys, "eval", "--env.name=tally", *folder, status=2)
+  run(capsys, "train", *RANDOM, "--env.name=tally", "--train.steps=0", *folder)
+  wider = "--env.options.test_share=0.5"
+  assert "that it trained on" in run(capsys, "eval", wider, *folder, status=2)

@@ -355,3 +355,14 @@ def test_a_failed_allocation_names_the_flags_that_help(zeros):
 def test_other_errors_pass_unchanged():
   with pytest.raises(FileNotFoundError), hardship.explained():
     open("/absent").close()
+
+
+@pytest.mark.parametrize(
+  "name", ["metrics.jsonl", "events.out.tfevents.1", "episodes/1.jsonl", "model/a.json"]
+)
+def test_files_that_are_not_a_runs_are_left_alone(tmp_path, name):
+  (tmp_path / name).parent.mkdir(exist_ok=True)
+  (tmp_path / name).write_text("mine")
+  with pytest.raises(UsageError, match=f"would replace its {name.split('/')[0]}"):
+    train(tmp_path)
+  assert (tmp_path / name).read_text() == "mine"

@@ -50,6 +50,7 @@ def straight(tmp_path_factory):
   return workdir, arl_jax.train(config(workdir, train__steps=8))
 
 
+@pytest.mark.slow
 def test_a_resumed_run_has_the_same_tasks_samples_and_weights(straight, tmp_path):
   arl_jax.train(config(tmp_path, train__steps=3))
   state = arl_jax.train(config(tmp_path, train__steps=8))
@@ -92,6 +93,7 @@ def test_running_ahead_bounds_staleness_and_corrects_for_it(straight, tmp_path):
   assert ahead._algorithm.correction_level == "token"
 
 
+@pytest.mark.slow
 def test_it_learns_through_faults_and_holds_no_more_at_step_200_than_at_20():
   settings = config(
     env__options={"faults": 0.04, "hangs": 0.01}, rollout__step_timeout=0.5

@@ -46,6 +46,7 @@ def workdir(tmp_path_factory):
   return path
 
 
+@pytest.mark.slow
 def test_rl_starts_from_the_demonstrations(workdir):
   learned, start = (
     commands.checkpoint(workdir / "demos", 30),

@@ -52,10 +52,12 @@ def assert_same_run(workdir, want):
   assert episodes[0] == episodes[1]
 
 
+@pytest.mark.slow
 def test_the_step_compiles_once(alone):
   assert alone[1].count("Compiling jit(train_step)") == 1
 
 
+@pytest.mark.slow
 def test_g1_to_g4_kills_and_signals_change_nothing(alone, tmp_path):
   def train(*more):
     return commands.start("train", *RUN, "--workdir", tmp_path, *more)
@@ -146,6 +148,7 @@ def test_g3_the_reference_stays_the_starting_weights(alone):
   assert saved["opt_state.moments.count"] == 2 * STEPS
 
 
+@pytest.mark.slow
 def test_g5_a_checkpoint_moves_between_meshes(alone, tmp_path):
   workdir = shutil.copytree(alone[0], tmp_path / "run")
   folder = RunFolder(workdir)

@@ -82,6 +82,7 @@ def on_prompts(folder):
   }
 
 
+@pytest.mark.slow
 def test_rlhf_learns_what_the_reward_model_prefers_and_outlives_it(folder, tmp_path):
   judge = shutil.copytree(folder / "reward", tmp_path / "reward")
   settings = on_prompts(folder) | {"algo.reward_model": judge, "train.steps": 12}
@@ -108,6 +109,7 @@ def test_rlhf_learns_what_the_reward_model_prefers_and_outlives_it(folder, tmp_p
   assert result["return"] > lines[0]["return"] + 0.3 * margin
 
 
+@pytest.mark.slow
 def test_distillation_brings_a_student_to_its_teacher(folder, tmp_path):
   settings = on_prompts(folder) | TINY | {"algo.name": "distill", "train.steps": 80}
   settings |= {"model.name": "tiny", "algo.teacher": folder / "sft"}

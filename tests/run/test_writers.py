@@ -93,7 +93,10 @@ def test_wandb_gets_the_past_of_a_run_that_it_joins_late(tmp_path, offline):
 
 def test_without_wandb_the_install_command_comes_first(tmp_path, monkeypatch):
   find = importlib.util.find_spec
-  monkeypatch.setattr(importlib.util, "find_spec", lambda x: x != "wandb" and find(x))
+  monkeypatch.setattr(
+    importlib.util, "find_spec", lambda x: None if x == "wandb" else find(x)
+  )
+  monkeypatch.setenv("WANDB_MODE", "offline")
   flags = {"workdir": tmp_path / "run", "train.wandb_project": "mine"}
   with pytest.raises(arl_jax.UsageError, match=r'pip install "\.\[wandb\]"'):
     arl_jax.train(arl_jax.load_config("quickstart", flags))

@@ -16,7 +16,12 @@ _FIGURES = ("success", "return", "turns", "sampled_tokens")
 # The first run's stand for all.
 _SHARED = ("eval.episodes", "eval.seed", "eval.samples", "eval.choose")
 # These decide the tasks, and what happens in them.
-_TEST = ("env.name", "env.options", "tasks.", "perturb.")
+_TEST = ("env.name", "env.options", "tasks.", "perturb.", "opponent.")
+# These may differ, and are named, since they change what a figure means.
+_CONDITIONS = (
+  *("reward.", "algo.env_coef", "algo.reward_model", "algo.process_reward_model"),
+  *("search.simulations", "reflection.", "agent.temperature"),
+)
 
 
 def compare(
@@ -31,7 +36,8 @@ def compare(
   Returns:
     For each run its `run`, `step`, `seeds`, `episodes` and the figures of `evaluate`.
     All but the first have `difference`: for `success`, `return`, `turns` and
-    `sampled_tokens`, the `mean` of its own less the first's, and the 95% `ci` of that.
+    `sampled_tokens`, the `mean` of its own less the first's, and the 95% `ci` of that;
+    and `conditions`, its settings of rewards and sampling that are not the first's.
   """
   if len(workdirs) < 2:
     raise UsageError("Name two or more runs, as in: arl-jax compare runs/a runs/b")
@@ -53,7 +59,11 @@ def compare(
         f"{runs[0].folder} and {run.folder} did not get the same tasks. Check that "
         "their task files are unchanged."
       )
-    rows.append(row | ({"difference": _difference(own, played[0])} if rows else {}))
+    if rows:
+      changed = subjects.changes(run.config, runs[0].config)
+      row["conditions"] = {x: changed[x] for x in changed if x.startswith(_CONDITIONS)}
+      row["difference"] = _difference(own, played[0])
+    rows.append(row)
   return rows
 
 
@@ -75,6 +85,9 @@ def describe(rows: Sequence[Mapping[str, Any]]) -> str:
   lines.append(f"95% intervals, paired over the same {rows[0]['episodes']} episodes.")
   if any(row["seeds"] == 1 for row in rows):
     lines.append("They leave out the luck of training, unless each run has --seeds.")
+  for row in rows[1:]:
+    if named := ", ".join(f"{x}={y}" for x, y in row["conditions"].items()):
+      lines.append(f"Part of the difference may be that {row['run']} has {named}.")
   return "\n".join(lines)
 
 

@@ -62,16 +62,21 @@ def evaluate(
         f"{folder} holds a run. Leave out --config to evaluate that, or choose another "
         "--workdir for the untrained model's result."
       )
-    result = _play(subjects.untrained(config))
+    result = {"untrained": config.model.name} | _play(subjects.untrained(config))
   else:
     run = subjects.open_run(workdir, overrides or {})
     offline = run.config.algo.is_offline and not run.config.eval.play
     folder, step = run.folder, run.step
     result = _score(run) if offline else _play(subjects.of_run(run))
+    result["changed"] = subjects.changes(run.config, folder.config({}))
   result = {"format_version": sources.FORMAT_VERSION, "step": step, **result}
   if folder and machine.is_leader():
-    folder.write(RESULT, (json.dumps(result, indent=2) + "\n").encode())
-    folder.publish()
+    try:
+      folder.write(RESULT, (json.dumps(result, indent=2) + "\n").encode())
+      folder.publish()
+    except OSError as error:
+      error.add_note(f"The result:\n{describe(result)}")
+      raise
   return result
 
 
@@ -87,8 +92,10 @@ def describe(result: Result) -> str:
   how = f", {samples} of each task" if result["choose"] == "all" else ""
   how = (how or f", by {result['choose']} of {samples}") * (samples > 1)
   how += f", searching {simulations} turns" * bool(simulations)
+  who = f"Step {result['step']}"
+  who = f"Untrained {result['untrained']}" if "untrained" in result else who
   lines = [
-    f"Step {result['step']} on {result['env']['name']} ({result['tasks']}): success "
+    f"{who} on {result['env']['name']} ({result['tasks']}): success "
     f"{result['success']:.3f}, 95% interval {low:.3f} to {high:.3f}, return "
     f"{result['return']:.3f}, {result['episodes']} episodes{seeds}{how}."
   ]
@@ -127,6 +134,7 @@ def _play(subject: Subject) -> Result:
   has_split = isinstance(env, Setting) or env.test_share
   result = outcomes.figures(played, trials.members) | {
     "episodes": played.won[0].size,
+    "distinct_tasks": len(np.unique(played.task[0])),
     "env": {"name": config.env.name, "options": config.env.options},
     "tasks": "held out" if has_split else "fresh seeds",
     "commands": config.agent.commands,

@@ -11,7 +11,12 @@ from arl_jax.learn import voting
 from arl_jax.run.evaluating import intervals
 from arl_jax.trajectory import Ending, Trajectory
 
-_SPENT = {"turns": "turns", "tokens": "sampled_tokens", "tool_calls": "cost/tool_calls"}
+_SPENT = {
+  "turns": "turns",
+  "tokens": "sampled_tokens",
+  "tool_calls": "cost/tool_calls",
+  "simulations": "cost/simulations",
+}
 
 
 class Outcomes(NamedTuple):
@@ -66,7 +71,7 @@ def of_batch(played: Trajectory, tasks: range, choose: str) -> Outcomes:
   chosen, groups = counted(played, tasks, choose)[None], len(played.prefixes.length)
   rewards = {f"reward/{name}": x.sum(-1) for name, x in turns.rewards.items()}
   rewards["return"] = np.sum(list(rewards.values()), 0)
-  spent = {"turns": episodes.turns, "sampled_tokens": played.rows.tokens.sampled}
+  spent = {"turns": episodes.turns, "sampled_tokens": played.rows.tokens.chosen}
   spent |= {f"cost/{name}": x for name, x in turns.costs.items()}
   payers = len(episodes.turns) if choose == "all" else groups
   payer = chosen // (len(episodes.turns) // payers)

@@ -15,8 +15,8 @@ Table = dict[str, list[str]]
 
 _RECENT = 10  # Steps.
 _LONGEST_CELL = 400
-# Of `eval.json`, what is not for reading.
-_RAW = ("format_version", "by_seed", "won")
+# Of `eval.json`, what is not for reading. `changed` has what matters of the sections.
+_RAW = ("format_version", "by_seed", "won", *configs.SECTIONS.keys() - {"tasks"})
 
 
 def overview(run: Run) -> dict[str, str]:
@@ -28,6 +28,8 @@ def overview(run: Run) -> dict[str, str]:
   tested = dict(_figures(run.result)).get(scored)
   if tested and run.result.get("step", done) != done:
     tested += f" at step {run.result['step']}"
+  if tested and (run.result.get("changed") or run.result.get("choose", "all") != "all"):
+    tested += ", under other conditions"
   return {
     "Task": os.path.basename(config.data.path or config.env.name),
     "Model": os.path.basename(config.model.name),
@@ -49,22 +51,9 @@ def settings(runs: Sequence[Run]) -> Table:
 
 def evaluations(runs: Sequence[Run]) -> Table:
   """What the runs' `eval.json` say."""
-  each = [dict(_figures(_without_stored(run))) for run in runs]
+  each = [dict(_figures(run.result)) for run in runs]
   names = [name for own in each for name, text in own.items() if text]
   return {name: [x.get(name, "") for x in each] for name in names}
-
-
-def _without_stored(run: Run) -> dict[str, Any]:
-  """A run's result. Of a config's section, it keeps what differs from training."""
-  stored, result = configs.flatten(run.config), dict(run.result)
-  for section in configs.SECTIONS.keys() & result.keys():
-    if isinstance(result[section], dict):
-      result[section] = ", ".join(
-        f"{name} {_text(value)}"
-        for name, value in result[section].items()
-        if _text(value) != _text(stored.get(f"{section}.{name}"))
-      )
-  return result
 
 
 def _figures(result: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
@@ -80,11 +69,16 @@ def _figures(result: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
 
 def _cell(value: Any) -> str:
   if isinstance(value, dict):
-    parts = [x for x in _figures(value) if x[1] and (x[1] != "0" or x[0].isdigit())]
+    parts = [x for x in _figures(value) if x[1] and (x[1] != "0" or _has_zero(x[0]))]
     return ", ".join(f"{'k=' * name.isdigit()}{name}: {text}" for name, text in parts)
   if isinstance(value, float):
     return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3g}"
   return "" if value is None else _text(value)
+
+
+def _has_zero(name: str) -> bool:
+  """Whether a 0 is worth showing: for a k or a setting, and not for a count."""
+  return name.isdigit() or "." in name
 
 
 def _text(value: Any) -> str:

@@ -110,6 +110,15 @@ class RunFolder:
         "--config and those flags to use that run, or choose another --workdir."
       )
 
+  def check_unused(self) -> None:
+    """Refuses a folder without a run, if it has files that a run would replace."""
+    for pattern in (MODEL, "metrics.jsonl", "episodes", "events.out.tfevents.*"):
+      for path in self.local.glob(pattern):
+        raise UsageError(
+          f"{self} holds no run, and a run would replace its {path.name}. Move that, "
+          "or choose another --workdir."
+        )
+
   def write_config(self, config: Config) -> None:
     """Stores a resolved config."""
     values = {

@@ -1,4 +1,4 @@
-"""Turns a full disk and a full memory into messages that say what to do."""
+"""Turns a full disk, a barred path and a full memory into clear messages."""
 
 import contextlib
 import errno
@@ -18,18 +18,20 @@ LESS_MEMORY = (
   "For weights and optimizer: --model.lora_rank=16, --model.frozen_layers, "
   "--model.dtype=bfloat16, or --mesh.fsdp=-1 on several devices. For activations: "
   "--model.remat, or lower --train.microbatch_tokens, --rollout.groups or "
-  "--rollout.context. `arl-jax train --dry_run` shows what takes how much."
+  "--rollout.context. `arl-jax train --dry_run` shows what takes how much. A saved run "
+  "keeps its model and its batch, so change those in a new --workdir."
 )
 
 # Libraries in C++ and Rust pass on the system's words, and not its number.
 _NO_SPACE = [os.strerror(x) for x in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)]
+_BARRED = errno.EACCES, errno.EROFS, errno.EISDIR, errno.ENOTDIR, errno.EEXIST
 _NO_MEMORY = re.compile(r"RESOURCE_EXHAUSTED|Out of memory|Cannot allocate memory")
 _CACHE = re.compile(r"Error (reading|writing) persistent compilation cache entry")
 
 
 @contextlib.contextmanager
 def explained() -> Iterator[None]:
-  """Raises a `UsageError`, with the error's notes, when disk or memory runs out.
+  """Raises a `UsageError`, with the error's notes, for those three troubles.
 
   Trouble with the compilation cache stops nothing, and is told once.
   """
@@ -68,6 +70,8 @@ def _explanation(error: BaseException | None) -> str:
     if reason := next((x for x in _NO_SPACE if x in text), None):
       name = getattr(error, "filename", None) or "to the disk"
       return f"Could not write {name}: {reason}. Free some space, and try again."
+    if isinstance(error, OSError) and error.errno in _BARRED and error.filename:
+      return f"Cannot use {error.filename}: {error.strerror}. Mend or change that path."
     if isinstance(error, MemoryError) or _NO_MEMORY.search(text):
       detail = first_line(error).rstrip(".") or "on the host"
       return f"Memory ran out ({detail}). {LESS_MEMORY}"

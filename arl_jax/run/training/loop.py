@@ -60,7 +60,10 @@ def _train(config: Config, folder: RunFolder) -> State:
       f"{folder} has checkpoints but no {folders.CONFIG}. Put it back, or choose "
       "another --workdir."
     )
-  if resumes or (stored is not None and metrics.read(folder, 1)):
+  if stored is None and machine.is_leader():
+    folder.check_unused()
+  logged = stored is not None and bool(metrics.read(folder, 1))
+  if resumes or logged:
     fixed = ["rollout.choices"] * bool(config.algo.replay_groups)  # Its buffer's width.
     folder.check_same(config, tuple(x for x in folders.UPKEEP if x not in fixed))
   saved = folder.local / folders.MODEL
@@ -94,12 +97,14 @@ def _train(config: Config, folder: RunFolder) -> State:
         return state
       tell(f"Resuming from step {steps_done(state)}.")
     else:
+      if logged:
+        tell(f"{folder} has no checkpoint, so its steps are trained and logged again.")
       state = program.init()
     reporter = None
     if leader:
+      folder.write_config(config)  # First, as it marks all the rest as a run's.
       if not resumes:
         parts.save(saved)
-      folder.write_config(config)
       chat = learner.policy.actions.chat
       reporter = Reporter(folder, config, chat, steps_done(state))
     with signals.deferred() as received:
