@@ -24,6 +24,7 @@ from arl_jax.run.storage.trained import Trained
 from arl_jax.run.system import machine
 
 RESULT = "eval.json"
+_FEW = 20  # Hosted test tasks.
 _CONDITIONS = (
   "perturb",
   "reward",
@@ -85,9 +86,9 @@ def describe(result: Result) -> str:
   seeds = f" for each of {len(result['by_seed'])} seeds" if "by_seed" in result else ""
   if "examples" in result:
     figures = [f"{x} {result[x]:.3f}" for x in ("loss", "accuracy") if x in result]
-    count = f"{result['examples']} held-out examples{seeds}"
-    return f"Step {result['step']}: {', '.join(figures)}, {count}."
-  low, high = result["success_ci"]
+    size = f"{result['examples']} held-out examples{seeds}"
+    return f"Step {result['step']}: {', '.join(figures)}, {size}."
+  (low, high), count = result["success_ci"], result["episodes"]
   samples, simulations = result["samples"], result["search"]["simulations"]
   how = f", {samples} of each task" if result["choose"] == "all" else ""
   how = (how or f", by {result['choose']} of {samples}") * (samples > 1)
@@ -97,7 +98,7 @@ def describe(result: Result) -> str:
   lines = [
     f"{who} on {result['env']['name']} ({result['tasks']}): success "
     f"{result['success']:.3f}, 95% interval {low:.3f} to {high:.3f}, return "
-    f"{result['return']:.3f}, {result['episodes']} episodes{seeds}{how}."
+    f"{result['return']:.3f}, {count} episode{'s' * (count != 1)}{seeds}{how}."
   ]
   lists = {
     "Failures": {x: y for x, y in result["endings"].items() if y and x != "success"},
@@ -109,6 +110,8 @@ def describe(result: Result) -> str:
       for x, y in entries.items()
     ]
     lines += [f"{title}: {', '.join(listed)}."] * bool(listed)
+  if "won" in result and result["distinct_tasks"] < _FEW:
+    lines.append("So few tasks say little. --tasks.test_path names a file of more.")
   if leaked := result.get("leaked_tasks"):
     lines.append(f"{leaked} test tasks also occur in training.")
   return "\n".join(lines)
