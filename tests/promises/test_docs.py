@@ -1,5 +1,6 @@
 """The manual's links lead somewhere, and its commands are ones that the program has."""
 
+import itertools
 import re
 import shlex
 
@@ -46,3 +47,11 @@ def test_commands(page):
     )
     _, given = flags.parse(words)
     assert given.get("config", "quickstart") in sources.presets(), line
+
+
+def test_configs(tmp_path):
+  texts = [re.findall(r"```yaml\n(.*?)```", x.read_text(), re.S) for x in PAGES]
+  assert any(texts)
+  for text in itertools.chain(*texts):
+    (path := tmp_path / "config.yaml").write_text(text)
+    assert sources.load_config(str(path), {}) != sources.load_config(None, {})
