@@ -1,14 +1,13 @@
-"""A run of each format version opens, resumes and reports.
+"""Runs that a release wrote still open, resume, evaluate, replay, report and export.
 
-The folders in `runs/` were written by the release that brought in their version, and
-are never written again. The paths in Orbax's markers were made relative, and the
-checksums renewed. That of version 1 came from:
+A folder in `runs/` is named by its format version, was written by the release that
+brought in that version, and is never written again. Its `config.yaml` holds every
+setting. Each came from `arl-jax train` for three steps, with checkpoints at steps 2
+and 3, and then `arl-jax eval`. Afterwards its paths were made relative and its
+checksums renewed. The task and example files are in `runs/inputs`.
 
-  arl-jax train --config=quickstart --workdir=tests/promises/runs/1 --train.steps=3 \\
-    --model.width=8 --model.layers=1 --model.heads=2 --rollout.groups=2 \\
-    --rollout.group_size=2 --algo.name=ppo --algo.kl_coef=0.1 --eval.episodes=32 \\
-    --train.checkpoint_every=2 --train.episodes_every=2
-  arl-jax eval --workdir=tests/promises/runs/1
+The models that `1_two_calls` and `1_reward_model` started from are not kept, since a
+run must go on without them.
 """
 
 import json
@@ -18,34 +17,55 @@ import shutil
 import commands
 import numpy as np
 import pytest
+from flax import traverse_util
 
 import arl_jax
 from arl_jax.run import cli
 from arl_jax.run.configuration import sources
 
 RUNS = pathlib.Path(__file__).with_name("runs")
+NAMES = sorted(x.name for x in RUNS.glob("[0-9]*"))
 
-pytestmark = pytest.mark.xdist_group("stored_runs")
 
-
-@pytest.fixture(params=range(1, sources.FORMAT_VERSION + 1))
+@pytest.fixture(params=NAMES)
 def stored(request):
-  return RUNS / str(request.param)
+  return RUNS / request.param
 
 
 @pytest.fixture
-def workdir(stored, tmp_path):
-  return shutil.copytree(stored, tmp_path / "run")
+def workdir(stored, tmp_path, monkeypatch):
+  monkeypatch.syspath_prepend(RUNS / "inputs")
+  copy = shutil.copytree(stored, tmp_path / "run")
+  config = (copy / "config.yaml").read_text()
+  (copy / "config.yaml").write_text(config.replace(" inputs/", f" {RUNS}/inputs/"))
+  return copy
 
 
 def run(command, workdir, *more):
   assert cli.run(["arl-jax", command, f"--workdir={workdir}", *more]) == 0
 
 
+def episodes(workdir):
+  files = sorted(workdir.glob("episodes/*.jsonl"))
+  return [json.loads(line) for x in files for line in x.read_text().splitlines()]
+
+
+def test_every_format_version_has_a_run():
+  versions = {int(name.partition("_")[0]) for name in NAMES}
+  assert versions == set(range(1, sources.FORMAT_VERSION + 1))
+
+
+def test_one_stored_reply_makes_two_tool_calls():
+  first = episodes(RUNS / "1_two_calls")[0]["turns"][0]
+  assert first["action"].count("<tool_call>") == first["costs"]["tool_calls"] == 2
+
+
 def test_it_is_evaluated_as_it_was(stored, workdir):
   then, now = json.loads((stored / "eval.json").read_text()), arl_jax.evaluate(workdir)
-  for name in "step", "success", "turns", "endings":
+  for name in then.keys() & {"step", "success", "turns", "endings", "examples", "won"}:
     assert now[name] == then[name]
+  for name in then.keys() & {"return", "loss", "accuracy"}:
+    assert now[name] == pytest.approx(then[name], abs=1e-5)
 
 
 def test_it_resumes_to_the_step_that_it_once_took(stored, workdir):
@@ -53,17 +73,26 @@ def test_it_resumes_to_the_step_that_it_once_took(stored, workdir):
   run("train", workdir)
   then, now = commands.metrics(stored), commands.metrics(workdir)
   assert now[:2] == then[:2]
-  assert {x: now[2][x] for x in then[2]} == pytest.approx(then[2], abs=1e-5)
-  weights = commands.checkpoint(workdir, 3)
+  got, want = (traverse_util.flatten_dict(x[2]) for x in (now, then))
+  for name, value in want.items():
+    assert got[name] == pytest.approx(value, abs=1e-5), name
+  arrays = commands.checkpoint(workdir, 3)
   for name, x in commands.checkpoint(stored, 3).items():
-    np.testing.assert_allclose(weights[name], x, atol=1e-4, err_msg=name)
+    np.testing.assert_allclose(arrays[name], x, atol=1e-4, err_msg=name)
 
 
-def test_it_reports_replays_and_exports(workdir, tmp_path, capsys):
+def test_it_reports_replays_and_exports(stored, workdir, tmp_path, capsys):
   run("report", workdir)
-  assert "Guess my secret number" in (workdir / "report.html").read_text()
-  run("replay", workdir)
-  run("export", workdir, f"--out={tmp_path / 'chats.jsonl'}", "--episodes=chat")
-  assert (tmp_path / "chats.jsonl").read_text().count("\n") == 4
+  page = (workdir / "report.html").read_text()
+  assert "grad_norm" in page
   run("export", workdir, f"--out={tmp_path / 'model'}")
-  assert arl_jax.models.pretrained(tmp_path / "model").architecture.width == 8
+  width = json.loads((workdir / "model" / "config.json").read_text())["hidden_size"]
+  assert arl_jax.models.pretrained(tmp_path / "model").architecture.width == width
+  if not (played := episodes(workdir)):
+    assert stored.name.endswith("offline")
+    return
+  assert played[0]["turns"][0]["observation"].splitlines()[0][:20] in page
+  run("replay", workdir)
+  assert f"Replayed {len(played)} episodes" in capsys.readouterr().out
+  run("export", workdir, f"--out={tmp_path / 'chats.jsonl'}", "--episodes=chat")
+  assert (tmp_path / "chats.jsonl").read_text().count("\n") == len(played)
