@@ -1,4 +1,4 @@
-"""The tool of the stored run `1_two_calls`. Its docstring is part of that run's prompt."""
+"""The tool of the stored run `1_two_calls`. Its signature is in that prompt."""
 
 
 def add(a: int, b: int) -> int:
