@@ -7,10 +7,11 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-  from arl_jax.run.building.assembly import build
+  from arl_jax.config.root import Config
+  from arl_jax.config.sources import load_config
+  from arl_jax.learn.hooks import HookContext, StepHook
+  from arl_jax.run.build import build
   from arl_jax.run.commands.exporting import export
-  from arl_jax.run.configuration.config import Config
-  from arl_jax.run.configuration.sources import load_config
   from arl_jax.run.evaluating.comparison import compare
   from arl_jax.run.evaluating.evaluation import evaluate
   from arl_jax.run.training.loop import train
@@ -20,6 +21,8 @@ from arl_jax.errors import UsageError
 __version__ = "0.1.0"
 __all__ = [
   "Config",
+  "HookContext",
+  "StepHook",
   "UsageError",
   "build",
   "compare",
@@ -29,13 +32,18 @@ __all__ = [
   "train",
 ]
 
+LOCAL_MODELS = "arl_jax.run.local_models:answer"
+"""Serves the local models of `consult`, which workers import without JAX."""
+
 _HOMES = {
-  "Config": "run.configuration.config",
-  "build": "run.building.assembly",
+  "Config": "config.root",
+  "HookContext": "learn.hooks",
+  "StepHook": "learn.hooks",
+  "build": "run.build",
   "compare": "run.evaluating.comparison",
   "evaluate": "run.evaluating.evaluation",
   "export": "run.commands.exporting",
-  "load_config": "run.configuration.sources",
+  "load_config": "config.sources",
   "train": "run.training.loop",
 }
 _MODULES = (

@@ -10,7 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from arl_jax import _masked, errors
+from arl_jax import errors
+from arl_jax._utils import masked
 
 __all__ = ["gae", "gigpo", "grpo", "reinforce_pp", "rloo"]
 
@@ -44,7 +45,7 @@ def grpo(
     >>> grpo(rewards, group_ids).round().tolist()
     [-1.0, 0.0, 0.0, 1.0]
   """
-  (rewards,) = _masked.vectors(rewards)
+  (rewards,) = masked.vectors(rewards)
   groups, _ = _segments(rewards, group_ids)
   everyone = jnp.ones_like(rewards, bool)
   return _standardize(rewards, groups, everyone, normalize_std, ddof, eps)
@@ -67,7 +68,7 @@ def rloo(rewards: ArrayLike, group_ids: ArrayLike) -> jax.Array:
     >>> rloo(jnp.array([1.0, 4.0, 6.0]), jnp.array([0, 0, 1])).tolist()
     [-3.0, 3.0, 0.0]
   """
-  (rewards,) = _masked.vectors(rewards)
+  (rewards,) = masked.vectors(rewards)
   groups, _ = _segments(rewards, group_ids)
   deviations, size = _center(rewards, groups, jnp.ones_like(rewards, bool))
   return deviations * size / jnp.maximum(size - 1, 1)
@@ -102,7 +103,7 @@ def reinforce_pp(
     >>> reinforce_pp(rewards, mask).round().tolist()
     [[1.0, 0.0, 0.0, -1.0]]
   """
-  mask, rewards = _masked.tokens(mask, rewards)
+  mask, rewards = masked.tokens(mask, rewards)
   returns = _discounted_sum(rewards, mask, gamma)
   # Shifted as in `_center`, so that equal returns cancel exactly.
   largest = jnp.max(jax.lax.stop_gradient(returns), where=mask, initial=-jnp.inf)
@@ -146,7 +147,7 @@ def gae(
     >>> [x.tolist() for x in gae(rewards, values, mask, gamma=0.5, lam=1.0)]
     [[[0.25, 0.0, 0.5]], [[0.5, 0.0, 1.0]]]
   """
-  mask, rewards, values = _masked.tokens(mask, rewards, values)
+  mask, rewards, values = masked.tokens(mask, rewards, values)
   last = jnp.zeros(len(mask), jnp.float32) if bootstrap is None else bootstrap
 
   def step(
@@ -156,7 +157,7 @@ def gae(
     return jnp.where(acted, value, following), following
 
   columns = (values.T, mask.T)
-  _, next_values = jax.lax.scan(step, _masked.rows(mask, last), columns, reverse=True)
+  _, next_values = jax.lax.scan(step, masked.rows(mask, last), columns, reverse=True)
   residuals = rewards + gamma * next_values.T - values
   advantages = _discounted_sum(residuals, mask, gamma * lam)
   return advantages, advantages + values
@@ -205,7 +206,7 @@ def gigpo(
     >>> gigpo(returns, returns, groups, trajectories, anchors).tolist()
     [1.0, 0.5, -1.0]
   """
-  episode_returns, step_returns = _masked.vectors(episode_returns, step_returns)
+  episode_returns, step_returns = masked.vectors(episode_returns, step_returns)
   groups, _ = _segments(episode_returns, group_ids)
   states, _ = _segments(step_returns, group_ids, anchor_ids)
   _, first_steps = _segments(episode_returns, group_ids, trajectory_ids)

@@ -18,7 +18,7 @@ import jax
 from absl import app, flags, logging
 
 import arl_jax
-from arl_jax.run.training.program import Program
+from arl_jax.run.training.jitted_step import JittedStep
 from experiments import runs
 
 _TURNS, _WARM_UP = 4, 4
@@ -35,7 +35,7 @@ def _steps(count: int, **settings: Any) -> Iterator[dict[str, Any]]:
     | {name.replace("__", "."): x for name, x in settings.items()},
   )
   with contextlib.closing(arl_jax.build(config)) as learner:
-    program = Program(learner, config)
+    program = JittedStep(learner, config)
     state = program.init()
     for _ in range(count):
       started = time.perf_counter()

@@ -3,7 +3,7 @@
   python -m experiments.capabilities --out=runs/capabilities --only=search,pixels
 
 Each writes `table.md` in a folder of its name. A stopped experiment goes on where it
-was. docs/capabilities/results.md says what each arm is, and how costs are matched.
+was. docs/features/results.md says what each arm is, and how costs are matched.
 """
 
 import functools

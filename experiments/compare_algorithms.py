@@ -11,7 +11,7 @@ from typing import Any
 
 from absl import app, flags, logging
 
-from arl_jax.learn.methods import ONLINE
+from arl_jax.config.methods import ONLINE
 from arl_jax.run.training import curve
 from experiments import runs
 

@@ -20,12 +20,13 @@ from absl import app, flags
 from matplotlib.figure import Figure
 
 from arl_jax import envs
+from arl_jax.config.algorithm import Algorithm
 from arl_jax.envs import grid, hashing
 from arl_jax.envs.frozenlake import Lake
-from arl_jax.learn import credit
-from arl_jax.learn.algorithm import Algorithm
-from arl_jax.policy.context import blank_tokens
+from arl_jax.learn import estimators
+from arl_jax.run import build
 from arl_jax.run.evaluating import intervals
+from arl_jax.sampling.decoding import blank_tokens
 from arl_jax.trajectory import Episodes, Prefixes, Rows, Source, Trajectory, Turns
 from experiments import runs
 
@@ -171,9 +172,9 @@ def estimate(played: Played, critic: jax.Array, **choices: object) -> jax.Array:
   tokens = dataclasses.replace(rows.tokens, value=critic[rows.tokens.turn, played.cell])
   rows = dataclasses.replace(rows, tokens=tokens)
   algorithm = Algorithm(normalize=False, gamma=1.0, **choices)  # type: ignore[arg-type]
-  return credit.estimate(
-    algorithm, dataclasses.replace(trajectory, rows=rows)
-  ).advantage
+  return estimators.estimate(
+    algorithm, dataclasses.replace(trajectory, rows=rows), build.estimator(algorithm)
+  ).advantages
 
 
 def gradient(policy: np.ndarray, played: Played, advantage: jax.Array) -> jax.Array:

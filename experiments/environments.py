@@ -16,7 +16,7 @@ from absl import app, flags, logging
 
 import arl_jax
 from arl_jax.envs import scripted
-from arl_jax.run.building import assembly
+from arl_jax.run import build
 from arl_jax.run.training import curve
 from experiments import runs
 
@@ -36,7 +36,7 @@ def _row(out: pathlib.Path, preset: str) -> list[str]:
   start = runs.evaluated(preset, overrides | {"train.steps": 0}, "before")
   result = runs.evaluated(preset, overrides, "after")
   before, after = start["success"], result["success"]
-  env, count = assembly.environment(config), config.eval.episodes
+  env, count = build.environment(config).env, config.eval.episodes
   game = scripted.Game(env, _SCRIPTED_EPISODES, test=True)
   random, expert = (
     statistics.fmean(x.success for x in game.play(player, jax.random.key(0)))

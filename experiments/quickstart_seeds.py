@@ -12,7 +12,7 @@ import numpy as np
 from absl import app, flags, logging
 from matplotlib.figure import Figure
 
-from arl_jax.learn.methods import ONLINE
+from arl_jax.config.methods import ONLINE
 from experiments import runs
 
 _OUT = flags.DEFINE_string("out", None, "A folder for the runs.", required=True)

@@ -37,7 +37,7 @@ _EPISODES = flags.DEFINE_integer("episodes", 128, "In an evaluation that plays."
 def _overrides(out: pathlib.Path, stage: str) -> dict[str, Any]:
   """Points a preset at this experiment's folder."""
   preset = arl_jax.load_config(f"smollm2_{stage}")
-  paths = {f"algo.{role}": path for role, path in preset.algo.aides.items()}
+  paths = {f"algo.{role}": path for role, path in preset.algo.aux_models.items()}
   paths |= {"data.path": preset.data.path, "model.name": preset.model.name}
   return {
     name: out / path.removeprefix(_FOLDER)

@@ -12,10 +12,12 @@ import numpy as np
 import arl_jax
 from arl_jax import envs, models, testing
 from arl_jax.envs import scripted
-from arl_jax.learn import learner as learners
+from arl_jax.learn import step
+from arl_jax.learn.state import TrainState
 from arl_jax.models import attention
+from arl_jax.rollout.base import BatchSpec, Tasks
 from arl_jax.rollout.hosted import finished
-from arl_jax.run.training.program import Program
+from arl_jax.run.training.jitted_step import JittedStep
 from arl_jax.trajectory import Support
 
 
@@ -150,10 +152,10 @@ def random_state(built, seed=0):
 
 def three_steps(built, **seeds):
   """The metrics of a run's first steps, stacked."""
-  program, lines = Program(built, arl_jax.Config(**seeds)), []
+  program, lines = JittedStep(built, arl_jax.Config(**seeds)), []
   state = program.init()
-  for step in range(3):
-    state, metrics, _ = program.step(state, *program.inputs(step))
+  for number in range(3):
+    state, metrics, _ = program.step(state, *program.inputs(number))
     lines.append(metrics)
   return jax.tree.map(lambda *x: np.stack(x), *lines)
 
@@ -246,7 +248,18 @@ def check_wrapped(env):
 
 def hosted(built, state, chosen):
   """A hosted batch of these tasks, with the keys of the first step."""
-  rollout, key = built.play, learners.step_key(state.seed, 0, learners.PLAY)
-  with contextlib.closing(rollout.workers()) as workers:
-    weights = rollout.sampler.weights(state.weights, 0)
-    return finished(rollout.start(weights, key, chosen, workers)).trajectory
+  return hosted_batch(built.play, state, chosen).trajectory
+
+
+def hosted_batch(rollout, state, chosen):
+  """`hosted` for a rollout, with the faults."""
+  key = jax.random.fold_in(step.step_key(state.seed, 0), step.ROLLOUT)
+  tasks = Tasks(np.c_[chosen, np.ones_like(chosen)], np.ones_like(chosen), {})
+  with contextlib.closing(rollout):
+    return finished(rollout.start(state, tasks, BatchSpec(key)))
+
+
+def play(rollout, weights):
+  """A compiled batch of drawn tasks, from the key 0."""
+  spec = BatchSpec(jax.random.key(0))
+  return rollout(TrainState.to_test(weights, {}, 0), rollout.draw_tasks(spec), spec)

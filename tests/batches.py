@@ -5,7 +5,10 @@ import dataclasses
 import jax
 import numpy as np
 
-from arl_jax.policy.context import blank_tokens
+from arl_jax import HookContext
+from arl_jax.learn import estimators
+from arl_jax.run import build
+from arl_jax.sampling.decoding import blank_tokens
 from arl_jax.trajectory import Episodes, Prefixes, Rows, Source, Trajectory, Turns
 
 
@@ -49,3 +52,14 @@ def batch(
     ),
   )
   return jax.device_put(trajectory)
+
+
+def estimate(algorithm, trajectory, kl_reward=None):
+  """The advantages from the estimator that the algorithm names."""
+  estimator = build.estimator(algorithm)
+  return estimators.estimate(algorithm, trajectory, estimator, kl_reward)
+
+
+def context(state=None, key=None, aux_models=None):
+  """What a hook is given, in the first step."""
+  return HookContext(state, {}, 0, key, aux_models or {}, None)

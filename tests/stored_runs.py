@@ -8,9 +8,8 @@ import jax
 
 import arl_jax
 from arl_jax import models
-from arl_jax.learn import groups
-from arl_jax.learn.hosted import HostedLearner
-from arl_jax.run.building import assembly
+from arl_jax.run import build
+from arl_jax.run.setup import resolving
 from arl_jax.run.storage import episodes, recording
 from arl_jax.run.storage.folder import MODEL, RunFolder
 
@@ -25,7 +24,7 @@ def write(workdir, settings, steps=2):
   parts.save(folder.local / MODEL)
   folder.write_config(config)
   state = agents.random_state(built).replace(carried=built._carried())
-  play = built.rollout if isinstance(built, HostedLearner) else jax.jit(built.rollout)
+  play = jax.jit(built.rollout) if built.play.jittable else built.rollout
   with contextlib.closing(built):
     for step in range(1, steps + 1):
       played = jax.device_get(play(jax.device_put(state, built.layout.shardings)))
@@ -36,7 +35,7 @@ def write(workdir, settings, steps=2):
       folder.write(f"{episodes.EPISODES}/{step:06}.jsonl", text.encode())
       state = state.replace(step=state.step + 1)
       if config.memory.lasting:
-        state.carried["store"] = groups.best_store(played)
+        state = built.after_rollout(state, played)
   return workdir
 
 
@@ -51,5 +50,5 @@ def model_folder(path, settings):
 
 
 def _assembled(settings):
-  config = assembly.resolve(arl_jax.load_config("quickstart", _SMALL | settings))
-  return config, *assembly.assemble(config, None)
+  config = resolving.resolve(arl_jax.load_config("quickstart", _SMALL | settings))
+  return config, *build.assemble(config, None)

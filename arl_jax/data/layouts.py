@@ -5,13 +5,13 @@ the user or of the assistant, since that is how the model is later asked.
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from arl_jax._utils.strings import as_message, shared_start
 from arl_jax.data import order, records
 from arl_jax.data.records import Record
 from arl_jax.errors import UsageError, located
-from arl_jax.strings import as_message, shared_start
 
 _Messages = list[tuple[str, str]]
 _TRUTH = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
@@ -87,9 +87,9 @@ def split(
   """
 
   def prompt(x: Conversation) -> list[str]:
-    return texts(x)[: 2 * x.first + 2]
+    return _texts(x)[: 2 * x.first + 2]
 
-  for decides in prompt, texts:
+  for decides in prompt, _texts:
     sides: tuple[list[Example], list[Example]] = [], []
     for example in examples:
       said = sorted({"\0".join(decides(x)) for x in example.conversations})
@@ -99,8 +99,12 @@ def split(
   return sides
 
 
-def texts(conversation: Conversation) -> list[str]:
-  """All that is said in a conversation, in order."""
+def texts(examples: Iterable[Example]) -> Iterator[str]:
+  """All that is said in some examples, in order."""
+  return (y for example in examples for x in example.conversations for y in _texts(x))
+
+
+def _texts(conversation: Conversation) -> list[str]:
   turns = zip(conversation.asked, conversation.replies, strict=True)
   return [conversation.system, *(x for asked, steps in turns for x in (asked, *steps))]
 

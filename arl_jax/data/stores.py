@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from arl_jax import imports
+from arl_jax._utils import imports
 from arl_jax.data.records import Record, key_of, unique
 from arl_jax.errors import UsageError, first_line, unknown
 

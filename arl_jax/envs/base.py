@@ -112,6 +112,7 @@ class TextEnv(environment.Environment, abc.ABC):
     tools: The names of the commands that call a tool.
     members: The names of the environments in it, if it is a mixture.
     token_cost: What the rollout takes from the reward for each sampled token.
+    call_costs: The costs that mark a command as a call, and so as no answer.
     seats: The roles, if several agents play. `scene` says whose turn it is.
     contexts: The equal parts of `max_turns` that `Scene.closes` cuts an episode into.
     legend: Says how to read what `render` draws.
@@ -119,7 +120,9 @@ class TextEnv(environment.Environment, abc.ABC):
   """
 
   members: tuple[str, ...] = ()
+  hosted = False
   token_cost = 0.0
+  call_costs: tuple[str, ...] = ("tool_calls",)
   seats: tuple[str, ...] = ()
   contexts = 1
   legend = ""

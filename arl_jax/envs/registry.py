@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from arl_jax import imports
+from arl_jax._utils import imports
 from arl_jax.envs.base import TextEnv
 from arl_jax.envs.mixture import Mixture
 from arl_jax.errors import UsageError, unknown

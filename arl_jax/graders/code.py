@@ -12,7 +12,8 @@ import warnings
 from collections.abc import Generator, Sequence
 from typing import Any
 
-from arl_jax import sandbox, strings
+from arl_jax import sandbox
+from arl_jax._utils import strings
 from arl_jax.errors import UsageError
 
 _LIMITS = sandbox.Limits()

@@ -4,7 +4,7 @@ import functools
 import re
 from fractions import Fraction
 
-from arl_jax import imports
+from arl_jax._utils import imports
 from arl_jax.graders import symbolic
 
 MAX_CHARS = 1000

@@ -4,7 +4,8 @@ import json
 import math
 import re
 
-from arl_jax import consult, endpoint
+from arl_jax import consult
+from arl_jax.consult import endpoint
 
 RUBRIC = "The response is correct if its final answer agrees with the reference."
 

@@ -56,6 +56,8 @@ class HostedEnv(abc.ABC):
   invalid_penalty: float = 0.1
   closes_contexts: bool = False
   has_answers: bool = True
+  hosted = True
+  sends_images = False  # Set by a wrapper, for the worker to call `image`.
 
   @abc.abstractmethod
   def reset(self, task: Task, seed: int) -> str:

@@ -5,8 +5,8 @@ import functools
 import zlib
 from collections.abc import Sequence
 
+from arl_jax.config.data import TasksConfig
 from arl_jax.data import order
-from arl_jax.data.config import TasksConfig
 from arl_jax.errors import UsageError
 from arl_jax.hosted.base import HostedEnv, Task, as_text
 

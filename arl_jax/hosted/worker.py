@@ -14,11 +14,11 @@ from collections.abc import Callable, Mapping, Sequence
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
-from arl_jax import consult, strings
+from arl_jax import consult
+from arl_jax._utils import strings
 from arl_jax.errors import InfrastructureError, UsageError
 from arl_jax.hosted import scripted
 from arl_jax.hosted.base import HostedEnv, Step, Task, checked
-from arl_jax.hosted.sighted import Sighted
 
 MAX_CHARACTERS = 1_000_000
 """Of a message. A longer one loses its middle."""
@@ -105,7 +105,7 @@ def answer(env: HostedEnv, request: Reset | str, constrained: bool) -> Seen:
     answer=zlib.crc32(" ".join(_plain(given).lower().split()).encode()),
     closes=bool(env.closes_contexts and info.get("closes")),
     asks=bool(info.get("asks")),
-    image=env.image() if isinstance(env, Sighted) and not ended else None,
+    image=env.image() if env.sends_images and not ended else None,
   )
 
 

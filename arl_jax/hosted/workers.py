@@ -16,7 +16,8 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
-from arl_jax import consult, imports
+from arl_jax import consult
+from arl_jax._utils import imports
 from arl_jax.errors import UsageError
 from arl_jax.hosted import worker
 from arl_jax.hosted.base import HostedEnv

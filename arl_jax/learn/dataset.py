@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from arl_jax._utils.strings import shared_start
+from arl_jax.config.data import DataConfig
 from arl_jax.data import order
-from arl_jax.data.config import DataConfig
 from arl_jax.data.layouts import Conversation, Example
 from arl_jax.errors import UsageError, located
-from arl_jax.strings import shared_start
 from arl_jax.text.chat import Chat
 from arl_jax.trajectory import Allowed, Prefixes, Source, Support, Tokens
 

@@ -1,14 +1,12 @@
-"""Chooses among a batch's groups and episodes. A group is a prefix with all it owns."""
+"""Selects groups and episodes of a batch. A group is a prefix with its rows."""
 
-import dataclasses
-import math
 from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 
-from arl_jax.learn.algorithm import Algorithm
-from arl_jax.trajectory import Source, Trajectory
+from arl_jax.config.algorithm import Algorithm
+from arl_jax.trajectory import Source, Tokens, Trajectory
 
 Tables = TypeVar("Tables")
 """A tree of arrays, each with the same number of entries for every group."""
@@ -27,49 +25,12 @@ def join(first: Tables, second: Tables) -> Tables:
   return jax.tree.map(lambda *x: jnp.concatenate(x), first, second)
 
 
-def mixed(trajectory: Trajectory) -> jax.Array:
-  """`[groups]` bool, whether a group's returns differ."""
-  returns = _returns(trajectory)
-  return jnp.nanmax(returns, -1) > jnp.nanmin(returns, -1)
-
-
-def refill(batch: Trajectory, fresh: Trajectory) -> Trajectory:
-  """`batch`, with its tied groups replaced by the mixed ones of `fresh`, in order."""
-  tied, usable = ~mixed(batch), mixed(fresh)
-  count, rank = len(tied), jnp.cumsum(tied) - 1
-  source = jnp.where(
-    tied & (rank < usable.sum()), count + jnp.argsort(~usable)[rank], jnp.arange(count)
-  )
-  full = take(join(batch, fresh), 2 * count, source)
-  # Episodes and groups are numbered by their place in the batch.
-  return dataclasses.replace(
-    full,
-    rows=dataclasses.replace(full.rows, episode=batch.rows.episode),
-    episodes=dataclasses.replace(full.episodes, group=batch.episodes.group),
-  )
-
-
-def kept(algorithm: Algorithm, trajectory: Trajectory) -> jax.Array:
-  """`[N]` bool, the episodes to train on."""
-  returns = _returns(trajectory)
-  if algorithm.keep == "won":
-    return trajectory.episodes.success
-  if algorithm.keep == "best":
-    keep = jnp.arange(returns.shape[1]) == jnp.nanargmax(returns, -1, keepdims=True)
-  elif algorithm.keep == "varied":
-    rank = jnp.argsort(jnp.argsort(-jnp.nanstd(returns, -1)))
-    keep = rank[:, None] < math.ceil(round(algorithm.keep_share * len(rank), 6))
-  else:
-    keep = mixed(trajectory)[:, None] | (algorithm.keep == "all")
-  return jnp.broadcast_to(keep, returns.shape).ravel()
-
-
 def only(
   trajectory: Trajectory, episodes: jax.Array, source: Source = Source.SAMPLED
 ) -> Trajectory:
   """The batch with no tokens of this source but those of the `[N]` marked episodes.
 
-  The others then cost nothing in the update, and count in no normaliser.
+  The update then skips the other episodes, and they count in no normaliser.
   """
   tokens, others = trajectory.rows.tokens, ~episodes[trajectory.rows.episode, None]
   return trajectory.with_tokens(
@@ -77,15 +38,15 @@ def only(
   )
 
 
-def best_store(trajectory: Trajectory) -> jax.Array:
-  """For each group, the store that its episode with the highest return left."""
-  assert trajectory.episodes.store is not None
-  returns = trajectory.returns.reshape(len(trajectory.prefixes.length), -1)
-  best = jnp.arange(len(returns)) * returns.shape[1] + jnp.argmax(returns, 1)
-  return jnp.asarray(trajectory.episodes.store)[best]
-
-
-def _returns(trajectory: Trajectory) -> jax.Array:
-  """`[groups, size]`, with NaN for an episode that does not count."""
-  x = jnp.where(trajectory.episodes.counted, trajectory.returns, jnp.nan)
-  return x.reshape(len(trajectory.prefixes.length), -1)
+def minibatches(
+  algorithm: Algorithm, tokens: Tokens, count: int, key: jax.Array
+) -> jax.Array:
+  """`[updates, groups in a minibatch]`: `count` groups, shuffled for each epoch."""
+  order = jnp.tile(jnp.arange(count), (algorithm.epochs, 1))
+  if algorithm.minibatches > 1:
+    order = jax.random.permutation(key, order, 1, independent=True)
+    # Groups with something to train are dealt out first, one to each minibatch in turn.
+    idle = ~tokens.chosen.reshape(count, -1).any(-1)
+    order = jnp.take_along_axis(order, jnp.argsort(idle[order]), 1)
+    order = order.reshape(algorithm.epochs, -1, algorithm.minibatches).swapaxes(1, 2)
+  return order.reshape(algorithm.epochs * algorithm.minibatches, -1)

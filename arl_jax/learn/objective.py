@@ -1,48 +1,60 @@
 """The online loss, written so that parts of a batch add up to the whole."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from arl_jax import imports, losses
+from arl_jax import losses
+from arl_jax._utils import imports
+from arl_jax.config.algorithm import Algorithm
 from arl_jax.errors import UsageError
-from arl_jax.learn.algorithm import Algorithm
-from arl_jax.learn.credit import Credit
-from arl_jax.learn.scoring import Scores
-from arl_jax.trajectory import Tokens
+from arl_jax.learn.forward import Scores
+from arl_jax.trajectory import Prefixes, Tokens
 
 _constant = jax.lax.stop_gradient
 
 
-class Targets(NamedTuple):
-  """What the loss compares the policy with. All are `[rows, T]`.
+class Batch(NamedTuple):
+  """What the update trains on. All but the prefixes are `[rows, T]`.
 
   Attributes:
+    prefixes: The prompts that the rows continue, one for each group.
     tokens: The record, with the sampler's log-probabilities and values.
-    credit: From the estimator.
-    reference: The reference policy's log-probability.
-    before: The learner's own log-probability before this step's updates. Only an
-      importance correction needs it, and only if the step has several updates.
-    weight: The token's share of the loss, from `token_weights`.
+    advantages: As in `Advantages`.
+    value_targets: As in `Advantages`.
+    valued: As in `Advantages`.
+    ref_log_probs: Under the reference policy; 0 without one.
+    old_log_probs: The learner's own, before this step's updates. Only an importance
+      correction needs them, and only if the step has several updates.
+    loss_weights: Each token's share of its minibatch's loss, once that is known.
   """
 
+  prefixes: Prefixes
   tokens: Tokens
-  credit: Credit
-  reference: jax.Array
-  before: jax.Array | None = None
-  weight: jax.Array | None = None
+  advantages: jax.Array
+  value_targets: jax.Array
+  valued: jax.Array
+  ref_log_probs: jax.Array
+  old_log_probs: jax.Array | None = None
+  loss_weights: jax.Array | None = None
 
 
-def token_weights(aggregation: str, mask: jax.Array, max_length: int) -> jax.Array:
-  """Weights whose sum with token losses is `losses.aggregate` over the whole mask.
+def loss_weights(
+  aggregation: str, tokens: Tokens, episodes: int, max_length: int
+) -> jax.Array:
+  """Weights whose sum with token losses is `losses.aggregate` over these episodes.
 
   They hold the one global normaliser, so that no micro-batch or device has its own.
+  Tokens that were chosen but not sampled get a mean of their own, for a hook's loss.
   """
-  return jax.grad(losses.aggregate)(
+  mask, given = tokens.sampled.reshape(episodes, -1), tokens.chosen & ~tokens.sampled
+  weights = jax.grad(losses.aggregate)(
     jnp.zeros(mask.shape), mask, mode=aggregation, max_length=max_length
   )
+  return jnp.where(given, 1 / given.sum().clip(1), weights.reshape(given.shape))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,27 +62,34 @@ class Objective:
   """An algorithm's loss.
 
   Attributes:
-    algorithm: The choices.
+    algorithm: The `algo` flags, with `correction` decided.
+    has_critic: Whether to add the value loss.
     kl_coef: This step's weight of the KL.
     version: The policy's version at the start of this step.
-    imitation: Weight of the loss on tokens that search chose. They get no other.
+    more_losses: Gives further `[rows, T]` terms, for `(scores, batch)`.
   """
 
   algorithm: Algorithm
+  has_critic: bool
   kl_coef: jax.Array | float
   version: jax.Array | int
-  imitation: float = 0.0
+  more_losses: Callable[[Scores, Batch], list[Any]] = lambda *_: []
+
+  @property
+  def corrects(self) -> bool:
+    """Whether importance weights correct for the sampler's policy."""
+    return self.algorithm.correction in ("token", "sequence")
 
   def __call__(
-    self, scores: Scores, targets: Targets, mask: jax.Array
+    self, scores: Scores, batch: Batch, trained: jax.Array
   ) -> tuple[jax.Array, dict[str, Any]]:
-    """The masked tokens' part of the loss, and statistics summed over those tokens.
+    """The `trained` tokens' part of the loss, and statistics summed over them.
 
     Among the statistics, `trace` holds each token's own; see `tracing`.
     """
-    assert targets.weight is not None
-    algorithm, tokens, credit = self.algorithm, targets.tokens, targets.credit
-    imitated, mask = mask & ~tokens.sampled, mask & tokens.sampled
+    assert batch.loss_weights is not None
+    algorithm, tokens, advantages = self.algorithm, batch.tokens, batch.advantages
+    mask = trained & tokens.sampled
     fresh = tokens.version == self.version
     stats = {
       "entropy": scores.entropy,
@@ -80,52 +99,53 @@ class Objective:
     # With a correction, ratios are clipped around the policy that the step began with,
     # and weights lead from the sampler to that policy (arXiv:2110.00641).
     old, weights = tokens.log_prob, jnp.ones(())
-    if level := algorithm.correction_level:
-      old = _constant(scores.log_prob) if targets.before is None else targets.before
+    if self.corrects:
+      before = batch.old_log_probs
+      old = _constant(scores.log_prob) if before is None else before
       stats["importance_weight"] = weights = losses.importance_weights(
-        old, tokens.log_prob, mask, level=level, max_weight=algorithm.max_weight
+        old,
+        tokens.log_prob,
+        mask,
+        level=algorithm.correction,
+        max_weight=algorithm.max_weight,
       )
     per_token, stats["clip_fraction"], ratio = self._policy_loss(
-      scores.log_prob, old, credit.advantage, mask, tokens.turn
+      scores.log_prob, old, advantages, mask, tokens.turn
     )
     per_token = weights * per_token - algorithm.entropy_coef * scores.entropy
     if algorithm.kl_coef:
       stats["kl"] = losses.kl(
-        scores.log_prob, targets.reference, mask, estimator=algorithm.kl_estimator
+        scores.log_prob, batch.ref_log_probs, mask, estimator=algorithm.kl_estimator
       )
       if algorithm.kl_in == "loss":
         per_token += self.kl_coef * stats["kl"]
-    if algorithm.has_critic:
+    if self.has_critic:
       stats["value_loss"] = losses.value(
         scores.value,
         tokens.value,
-        credit.value_target,
-        mask & credit.valued,
+        batch.value_targets,
+        mask & batch.valued,
         clip=algorithm.value_clip or None,
       )
       per_token += algorithm.value_coef * stats["value_loss"]
     sums = {
       name: jnp.sum(x, where=mask, dtype=jnp.float32) for name, x in stats.items()
     }
-    loss = jnp.sum(per_token * targets.weight, where=mask)
-    trained = mask
-    if self.imitation:
-      loss -= self.imitation * jnp.sum(scores.log_prob * targets.weight, where=imitated)
-      per_token = jnp.where(imitated, -self.imitation * scores.log_prob, per_token)
-      trained |= imitated
+    per_token = sum(self.more_losses(scores, batch), jnp.where(mask, per_token, 0.0))
+    loss = jnp.sum(per_token * batch.loss_weights, where=trained)
 
     clipped = stats["clip_fraction"]
     if algorithm.loss == "ppo" and algorithm.dual_clip:
-      clipped |= (credit.advantage < 0) & (ratio > algorithm.dual_clip)
+      clipped |= (advantages < 0) & (ratio > algorithm.dual_clip)
     trace = {
       "trained": trained.astype(jnp.float32),
-      "advantage": jnp.where(mask, credit.advantage, 0.0),
+      "advantage": jnp.where(mask, advantages, 0.0),
       "ratio": jnp.where(mask, ratio, 0.0),
       "clipped": (mask & clipped).astype(jnp.float32),
-      "weight": jnp.where(trained, targets.weight, 0.0),
-      "loss": jnp.where(trained, per_token * targets.weight, 0.0),
+      "weight": jnp.where(trained, batch.loss_weights, 0.0),
+      "loss": jnp.where(trained, per_token * batch.loss_weights, 0.0),
     }
-    if level:
+    if self.corrects:
       trace["importance_weight"] = weights
     return loss, sums | {"trace": _constant(trace)}
 

@@ -1,105 +1,88 @@
-"""The offline losses, written so that parts of a batch add up to the whole."""
+"""The offline step: take a batch of examples, and update."""
 
-from typing import NamedTuple
+import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-import optax
+import numpy as np
 
-from arl_jax import losses
-from arl_jax.learn.algorithm import Algorithm
-from arl_jax.learn.scoring import Scores
+from arl_jax import sharding
+from arl_jax.config.root import Config
+from arl_jax.errors import UsageError
+from arl_jax.learn import offline_losses
+from arl_jax.learn.dataset import Batch, Dataset
+from arl_jax.learn.forward import Scores
+from arl_jax.learn.loader import ModelLoader
+from arl_jax.learn.state import TrainState
+from arl_jax.learn.trainer import Metrics, Trainer
 
 
-class Targets(NamedTuple):
-  """What a loss needs beside the scores. A pair is two rows, the chosen one first.
+class OfflineTrainer(Trainer):
+  """Learns from examples.
 
   Attributes:
-    labels: `[rows, T]`, from 0 (bad) to 1 (good), on the marked tokens.
-    reference: `[rows, T]`, the starting policy's log-probabilities.
-    drift: `[rows]`, KTO's estimate of the KL, the same in every row.
+    dataset: The examples, as tokens.
   """
 
-  labels: jax.Array
-  reference: jax.Array
-  drift: jax.Array
+  def __init__(self, config: Config, dataset: Dataset, loader: ModelLoader):
+    self.dataset = dataset
+    super().__init__(config, loader, {}, dataset.rows_each)
 
+  def inputs(self, step: int, seed: int) -> tuple[Batch]:
+    return (self.dataset.batch(step, seed),)
 
-def units(algorithm: Algorithm, mask: jax.Array) -> jax.Array:
-  """Which of the things that the loss is a mean over, tokens or examples, are here."""
-  if algorithm.loss in ("sft", "process_reward_model"):
-    return mask
-  return mask.any(-1) if algorithm.loss == "kto" else mask.any(-1)[::2]
+  def check_resumed(self, state: TrainState) -> None:
+    if np.any(np.asarray(state.carried["examples"]) != self.dataset.fingerprint):
+      raise UsageError(
+        "The examples are not those that this run began with. Put the old ones back, "
+        "or start a new run from this one, by giving its folder as --model.name."
+      )
 
+  def advance(
+    self, state: TrainState, *inputs: Any
+  ) -> tuple[TrainState, Metrics, None]:
+    """Learns from a batch of examples, in one optimizer update."""
+    batch = sharding.constrain(self.policy.mesh, inputs[0], "batch")
+    count = offline_losses.units(self._algorithm, batch.tokens.sampled).sum().clip(1)
 
-def sums(
-  algorithm: Algorithm, scores: Scores, targets: Targets, mask: jax.Array
-) -> dict[str, jax.Array]:
-  """`loss` and other figures, each summed over the `units` of the masked rows."""
-  if algorithm.loss == "sft":
-    terms = {"loss": -scores.log_prob, "entropy": scores.entropy}
-  elif algorithm.loss == "process_reward_model":
-    terms = {
-      "loss": optax.sigmoid_binary_cross_entropy(scores.value, targets.labels),
-      "accuracy": _right(scores.value * (targets.labels - 0.5)),
-    }
-  elif algorithm.loss == "kto":
-    terms = _unpaired(algorithm, scores, targets, mask)
-  else:
-    terms = _paired(algorithm, scores, targets, mask)
-  here = units(algorithm, mask)
-  return {name: jnp.sum(x, where=here) for name, x in terms.items()}
+    def loss(scores: Scores, targets: Any, mask: jax.Array) -> tuple[jax.Array, Any]:
+      sums = offline_losses.sums(self._algorithm, scores, targets, mask)
+      return sums.pop("loss") / count, sums
 
+    with self.policy.precision():
+      rows = batch.prefixes, batch.tokens, self._targets(state, batch)
+      state, metrics, sums = self._update(state, loss, rows)
+    metrics |= {name: total / count for name, total in sums.items()}
+    metrics["examples"] = jnp.asarray(self.dataset.batch_size)
+    metrics["trained_tokens"] = batch.tokens.sampled.sum()
+    return *self._finish(state, metrics), None
 
-def _unpaired(
-  algorithm: Algorithm, scores: Scores, targets: Targets, mask: jax.Array
-) -> dict[str, jax.Array]:
-  own, reference = (x.sum(-1, where=mask) for x in (scores.log_prob, targets.reference))
-  good = targets.labels.max(-1) > 0.5
-  loss = losses.kto(
-    own,
-    reference,
-    good,
-    targets.drift,
-    jnp.zeros_like(own),
-    beta=algorithm.beta,
-    desirable_weight=algorithm.desirable_weight,
-    undesirable_weight=algorithm.undesirable_weight,
-  )
-  gain = own - reference - jnp.maximum(targets.drift, 0)
-  return {"loss": loss, "accuracy": _right(jnp.where(good, gain, -gain))}
+  def measure(self, state: TrainState, batch: Batch) -> tuple[Metrics, jax.Array]:
+    """The loss and other figures summed over a batch, and what to divide them by."""
+    algorithm, mask = self._algorithm, batch.tokens.sampled
+    batch = sharding.constrain(self.policy.mesh, batch, "batch")
+    with self.policy.precision():
+      weights = self.policy.cast(state.weights)
+      scores = self._forward.scores(weights, batch.prefixes, batch.tokens)
+      sums = offline_losses.sums(algorithm, scores, self._targets(state, batch), mask)
+    return sums, offline_losses.units(algorithm, mask).sum()
 
+  def describe(self) -> str:
+    data = self.dataset
+    return (
+      f"takes {data.batch_size} of {len(data.train):,} examples of up to "
+      f"{data.longest} tokens ({len(data.test):,} more are held out)"
+    )
 
-def _paired(
-  algorithm: Algorithm, scores: Scores, targets: Targets, mask: jax.Array
-) -> dict[str, jax.Array]:
-  """`margin` is how far the chosen response leads, in the loss's own measure."""
+  def _carried(self) -> dict[str, Any]:
+    return {"examples": jnp.uint32(self.dataset.fingerprint)}
 
-  def by_side(x: jax.Array) -> jax.Array:
-    """`[2, pairs]`, the sums over the chosen and the rejected rows."""
-    return x.sum(-1, where=mask).reshape(-1, 2).T
-
-  name, beta = algorithm.loss, algorithm.beta
-  own, reference = by_side(scores.log_prob), by_side(targets.reference)
-  measure = own - reference
-  if name == "dpo":
-    smoothing = algorithm.label_smoothing
-    loss = losses.dpo(*own, *reference, beta=beta, label_smoothing=smoothing)
-  elif name == "ipo":
-    loss = losses.ipo(*own, *reference, beta=beta)
-  elif name == "reward_model":
-    measure = by_side(scores.value)
-    loss = losses.bradley_terry(measure[0], measure[1], algorithm.margin)
-  else:
-    measure = own / by_side(mask).clip(1)
-    if name == "simpo":
-      loss = losses.simpo(*measure, beta=beta, gamma=algorithm.margin)
-    else:
-      loss = losses.orpo(*measure, beta=beta)
-  margin = measure[0] - measure[1]
-  return {"loss": loss, "accuracy": _right(margin), "margin": margin}
-
-
-def _right(margin: jax.Array) -> jax.Array:
-  """1 for a positive margin, 0 for a negative one, and a half for a tie."""
-  return (1 + jnp.sign(margin)) / 2
+  def _targets(self, state: TrainState, batch: Batch) -> offline_losses.Targets:
+    reference = functools.partial(self._reference, state, batch.prefixes)
+    drift = jnp.zeros(len(batch.labels))
+    if (wrong := batch.mismatched) is not None:
+      own = self._forward.scores(self.policy.cast(state.weights), batch.prefixes, wrong)
+      drift = (own.log_prob - reference(wrong)).sum(-1)
+      drift = jnp.full_like(drift, drift.mean(where=wrong.sampled.any(-1)))
+    return offline_losses.Targets(batch.labels, reference(batch.tokens), drift)

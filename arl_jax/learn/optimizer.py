@@ -8,74 +8,45 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from arl_jax.errors import UsageError
+from arl_jax.config.optimizer import OptimizerConfig
 from arl_jax.models.interface import Params
-from arl_jax.settings import Settings, setting
-
-OPTIMIZERS = ("adamw", "muon", "sgd")
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Optimizer(Settings):
-  """How a gradient changes the weights.
+@dataclasses.dataclass(frozen=True)
+class Optimizer:
+  """Turns a gradient into new weights, as the `optim` flags say."""
 
-  The schedule counts training steps and has a length of its own, so that extending a
-  run does not change the rates that it has already used.
-  """
-
-  prefix = "optim."
-
-  name: str = setting(
-    "adamw",
-    "The optimizer. Muon takes the layers' matrices, and leaves the rest to AdamW.",
-    choices=OPTIMIZERS,
-  )
-  learning_rate: float = setting(1e-5, "The peak learning rate.", least=0)
-  schedule: str = setting(
-    "constant", "The decay after warm-up.", choices=("constant", "linear", "cosine")
-  )
-  warmup_steps: int = setting(0, "Steps in which the rate rises from 0.", least=0)
-  decay_steps: int = setting(0, "Steps of decay after the warm-up.", least=0)
-  final_fraction: float = setting(
-    0.0, "The share of the peak rate that is left after the decay.", least=0, most=1
-  )
-  b1: float = setting(0.9, "Adam's decay of the mean.", least=0, most=0.999999)
-  b2: float = setting(0.999, "Adam's decay of the square.", least=0, most=0.999999)
-  eps: float = setting(1e-8, "Adam's epsilon.", above=0)
-  weight_decay: float = setting(0.0, "Decoupled, on every trained weight.", least=0)
-  clip_norm: float = setting(1.0, "The largest gradient norm; 0 for any.", least=0)
-
-  def __post_init__(self) -> None:
-    super().__post_init__()
-    if self.schedule != "constant" and not self.decay_steps:
-      raise UsageError(
-        f"A {self.schedule} schedule needs a length. Set --optim.decay_steps."
-      )
+  config: OptimizerConfig
 
   def rate(self, step: jax.Array) -> jax.Array:
     """The learning rate after `step` steps.
 
-    >>> round(float(Optimizer(learning_rate=1e-3, warmup_steps=10).rate(5)), 6)
+    >>> config = OptimizerConfig(learning_rate=1e-3, warmup_steps=10)
+    >>> round(float(Optimizer(config).rate(5)), 6)
     0.0005
     """
-    peak, final = self.learning_rate, self.final_fraction
+    config = self.config
+    peak, final = config.learning_rate, config.final_fraction
     decay = optax.constant_schedule(peak)
-    if self.schedule == "linear":
-      decay = optax.linear_schedule(peak, peak * final, self.decay_steps)
-    elif self.schedule == "cosine":
-      decay = optax.cosine_decay_schedule(peak, self.decay_steps, alpha=final)
-    warmup = optax.linear_schedule(0.0, peak, max(self.warmup_steps, 1))
-    return jnp.asarray(optax.join_schedules([warmup, decay], [self.warmup_steps])(step))
+    if config.schedule == "linear":
+      decay = optax.linear_schedule(peak, peak * final, config.decay_steps)
+    elif config.schedule == "cosine":
+      decay = optax.cosine_decay_schedule(peak, config.decay_steps, alpha=final)
+    warmup = optax.linear_schedule(0.0, peak, max(config.warmup_steps, 1))
+    return jnp.asarray(
+      optax.join_schedules([warmup, decay], [config.warmup_steps])(step)
+    )
 
   def transformation(self) -> optax.GradientTransformation:
     """All of the update but the learning rate."""
-    moments = optax.scale_by_adam(self.b1, self.b2, self.eps)
-    if self.name == "muon":
-      moments = optax.partition({"muon": _muon(self.b1), "adam": moments}, _labels)
+    config = self.config
+    moments = optax.scale_by_adam(config.b1, config.b2, config.eps)
+    if config.name == "muon":
+      moments = optax.partition({"muon": _muon(config.b1), "adam": moments}, _labels)
     return optax.named_chain(
-      ("clip", optax.clip_by_global_norm(self.clip_norm or jnp.inf)),
-      ("moments", optax.identity() if self.name == "sgd" else moments),
-      ("decay", optax.add_decayed_weights(self.weight_decay)),
+      ("clip", optax.clip_by_global_norm(config.clip_norm or jnp.inf)),
+      ("moments", optax.identity() if config.name == "sgd" else moments),
+      ("decay", optax.add_decayed_weights(config.weight_decay)),
     )
 
   def apply(

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 
 
-class Plan(NamedTuple):
+class Placement(NamedTuple):
   """Where each row lies in the stream of all micro-batches.
 
   Attributes:
@@ -80,7 +80,7 @@ class Packing:
     """The slots in a micro-batch."""
     return self.lanes * self.width
 
-  def plan(self, lengths: jax.Array, align: jax.typing.ArrayLike = 1) -> Plan:
+  def plan(self, lengths: jax.Array, align: jax.typing.ArrayLike = 1) -> Placement:
     """Lays out rows of these lengths in order, each at a multiple of its `align`.
 
     >>> packing = Packing(lanes=2, width=4, longest=4)
@@ -101,13 +101,13 @@ class Packing:
     room = jax.lax.cumsum(runs, 1, reverse=True).ravel()  # For the rest of its run.
     rows = lengths, room, jnp.broadcast_to(align, lengths.shape)
     _, start = jax.lax.scan(place, jnp.zeros((), jnp.int32), rows)
-    return Plan(start, start + lengths)
+    return Placement(start, start + lengths)
 
-  def count(self, plan: Plan) -> jax.Array:
+  def count(self, plan: Placement) -> jax.Array:
     """How many micro-batches the plan fills."""
     return _round_up(plan.end.max(), self.size) // self.size
 
-  def slots(self, plan: Plan, index: jax.Array) -> Slots:
+  def slots(self, plan: Placement, index: jax.Array) -> Slots:
     """The contents of one micro-batch."""
     place = index * self.size + jnp.arange(self.size).reshape(self.lanes, self.width)
     row = jnp.minimum(jnp.searchsorted(plan.end, place, "right"), len(plan.end) - 1)
@@ -115,7 +115,7 @@ class Packing:
     return Slots(row * live, (place - plan.start[row]) * live, live)
 
   def unpack(
-    self, plan: Plan, index: jax.Array, packed: jax.Array, offsets: jax.Array
+    self, plan: Placement, index: jax.Array, packed: jax.Array, offsets: jax.Array
   ) -> tuple[jax.Array, jax.Array]:
     """A micro-batch's `[size]` values at `[rows, n]` offsets, and which it has."""
     place = plan.start[:, None] + offsets

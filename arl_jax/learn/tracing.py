@@ -20,6 +20,7 @@ import jax
 import jax.numpy as jnp
 
 from arl_jax.learn import groups
+from arl_jax.trajectory import Trajectory
 
 Trace = dict[str, jax.Array]
 
@@ -41,3 +42,16 @@ def of_step(
   trace = {name: x[-1] for name, x in each.items()}
   trace |= {name: each[name].sum(0) / count for name in ("weight", "loss")}
   return trace | {name: trace[name] > 0 for name in ("trained", "clipped")}
+
+
+def with_penalties(
+  trace: Trace, played: Trajectory, shaped: Trajectory, kl: jax.Array | None
+) -> Trace:
+  """The trace of the played rows alone, with the rewards that training added."""
+  rewards, sampled = shaped.turns.rewards, shaped.rows.tokens.sampled
+  added = {
+    x: shaped.on_tokens(y) for x, y in rewards.items() if x not in played.turns.rewards
+  }
+  added |= {} if kl is None else {"kl": kl}
+  penalties = {f"penalty/{x}": jnp.where(sampled, y, 0.0) for x, y in added.items()}
+  return {name: x[: len(sampled)] for name, x in trace.items()} | penalties

@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+from flax import traverse_util
 
 from arl_jax.models import layout
 from arl_jax.models.decoder import Decoder
@@ -13,7 +14,10 @@ def adopt(source: Decoder, params: Params, target: Decoder, key: jax.Array) -> P
 
   The source's adapters are merged, and the target's are drawn from `key`.
   """
-  given = {path: x.astype(jnp.float32) for path, x in layout.flatten(params).items()}
+  given = {
+    path: x.astype(jnp.float32)
+    for path, x in traverse_util.flatten_dict(params).items()
+  }
 
   def merged(path: layout.Path) -> jax.Array:
     down, up = (given.get((*path[:-1], name)) for name in ("lora_a", "lora_b"))
@@ -32,4 +36,4 @@ def adopt(source: Decoder, params: Params, target: Decoder, key: jax.Array) -> P
     frozen = target.options.frozen_layers
     return layers[:frozen] if path[0] == "frozen" else layers[frozen:]
 
-  return layout.map_paths(weight, target.init(key))
+  return traverse_util.path_aware_map(weight, target.init(key))

@@ -134,7 +134,7 @@ class Decoder(Model):
     """The weights, with each layer's matrices apart too where that is faster."""
     stacks = {
       path: x
-      for path, x in layout.flatten(params).items()
+      for path, x in traverse_util.flatten_dict(params).items()
       if path[-1] == "kernel" and path[0] != layout.VISION
     }
     if not products.worth_unstacking(list(stacks.values())):
@@ -155,17 +155,17 @@ class Decoder(Model):
     if self.source is None:
       return super().load(key, shardings)
     shapes = jax.eval_shape(self.init, key)
-    places = layout.flatten(jax.tree.broadcast(shardings, shapes))
+    places = traverse_util.flatten_dict(jax.tree.broadcast(shardings, shapes))
     wanted = {
       path: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=places[path])
-      for path, x in layout.flatten(shapes).items()
+      for path, x in traverse_util.flatten_dict(shapes).items()
       if not layout.is_adapter(path)
     }
     weights = loading.read(self.source, wanted, self.options.frozen_layers)
     if adapters := {path: places[path] for path in places if path not in wanted}:
 
       def draw(key: jax.Array) -> dict[layout.Path, jax.Array]:
-        drawn = layout.flatten(self.init(key))
+        drawn = traverse_util.flatten_dict(self.init(key))
         return {path: drawn[path] for path in adapters}
 
       weights |= jax.jit(draw, out_shardings=adapters)(key)
@@ -173,11 +173,11 @@ class Decoder(Model):
 
   def axes(self, params: Params) -> Any:
     """For each weight, the names of its axes."""
-    return layout.map_paths(lambda path, _: layout.axes(path), params)
+    return traverse_util.path_aware_map(lambda path, _: layout.axes(path), params)
 
   def trainable(self, params: Params) -> Any:
     """For each weight, whether the options leave it to be trained."""
-    return layout.map_paths(lambda path, _: self._trains(path), params)
+    return traverse_util.path_aware_map(lambda path, _: self._trains(path), params)
 
   def save_config(self, folder: str | os.PathLike[str]) -> None:
     """Writes the configs from which `pretrained` and transformers rebuild the model."""
@@ -205,7 +205,7 @@ class Decoder(Model):
   def _held(self, params: Params) -> Params:
     """The weights, with no gradient to those that are not trained."""
     own = {name: part for name, part in params.items() if name != UNSTACKED}
-    return layout.map_paths(
+    return traverse_util.path_aware_map(
       lambda path, x: x if self._trains(path) else jax.lax.stop_gradient(x), own
     )
 

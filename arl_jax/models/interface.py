@@ -23,7 +23,7 @@ Embedded = tuple[jax.Array, jax.Array]
 """Vectors `[B, T, width]`, and a mask `[B, T]` of the tokens that they stand in for."""
 
 
-class Sight(Protocol):
+class ImageShape(Protocol):
   """The shape of what a model's image encoder takes and gives."""
 
   @property
@@ -51,7 +51,7 @@ class Model(abc.ABC):
   max_positions: int
   stop_ids: tuple[int, ...] = ()
   reads_vectors: bool = False
-  vision: Sight | None = None
+  vision: ImageShape | None = None
 
   @abc.abstractmethod
   def init(self, key: jax.Array) -> Params:

@@ -1,14 +1,10 @@
 """Each weight's named axes, and its place in a Hugging Face checkpoint."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from flax import traverse_util
-
-from arl_jax.models.interface import Params
-
-Path = tuple[str, ...]
+Path = tuple[Any, ...]
 """The keys that lead to a weight, such as `("layers", "query", "kernel")`."""
 
 Names = tuple[str | None, ...]
@@ -69,16 +65,6 @@ _SUFFIXES = {
 }
 
 PROJECTIONS = [name.split(".")[1] for name, inputs, _ in _LAYER.values() if inputs]
-
-
-def flatten(params: Params) -> dict[Path, Params]:
-  """The leaves of nested dicts, by path."""
-  return traverse_util.flatten_dict(params)
-
-
-def map_paths(function: Callable[..., Any], params: Params) -> Any:
-  """A like tree of `function(path, leaf)`."""
-  return traverse_util.path_aware_map(function, params)
 
 
 def is_stacked(path: Path) -> bool:

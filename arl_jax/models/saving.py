@@ -10,6 +10,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 from etils import epath
+from flax import traverse_util
 from jax.experimental import multihost_utils
 
 from arl_jax.errors import UsageError
@@ -108,7 +109,7 @@ def _check_folder(out: epath.Path, adapter_only: bool, base_name: str | None) ->
 
 
 def _tensors(decoder: Decoder, params: Params, adapter_only: bool) -> list[_Tensor]:
-  weights = layout.flatten(params)
+  weights = traverse_util.flatten_dict(params)
   names = layout.stored_names(weights, decoder.options.frozen_layers)
 
   def stored(path: layout.Path, layer: int) -> np.ndarray:

@@ -5,9 +5,8 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from arl_jax.policy.context import padding
-from arl_jax.policy.policy import Policy
-from arl_jax.rollout.config import RolloutConfig
+from arl_jax.sampling.decoding import padding
+from arl_jax.sampling.policy import Policy
 from arl_jax.trajectory import Episodes, Prefixes, Rows, Trajectory, Turns
 
 
@@ -20,7 +19,7 @@ class Shape(NamedTuple):
 
   @classmethod
   def of(cls, trajectory: Trajectory) -> "Shape":
-    """That of a batch."""
+    """The shape of a batch."""
     rows, size = trajectory.rows.tokens.ids.shape
     episodes = len(trajectory.episodes.turns)
     return cls(trajectory.prefixes.ids.shape[1], size, rows // episodes)
@@ -28,15 +27,15 @@ class Shape(NamedTuple):
 
 def blank(
   policy: Policy,
-  config: RolloutConfig,
+  groups: int,
+  group_size: int,
   shape: Shape,
-  *,
   turns: int,
   rewards: Iterable[str],
   costs: Iterable[str],
 ) -> Trajectory:
-  """Zeros, for so many turns, and for these named amounts."""
-  groups, count = config.groups, config.groups * config.group_size
+  """A batch of zeros, with so many turns, and with these rewards and costs."""
+  count = groups * group_size
   ints, by_turn = jnp.zeros(count, jnp.int32), jnp.zeros((count, turns))
   task, seed = jnp.zeros(count, jnp.uint32), jnp.zeros((count, 2), jnp.uint32)
   by_row = jnp.zeros(count * shape.contexts, jnp.int32)

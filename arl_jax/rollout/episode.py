@@ -5,14 +5,14 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from arl_jax.abilities import MemoryConfig
+from arl_jax.config.rollout import RolloutConfig
 from arl_jax.hosted import worker
 from arl_jax.hosted.worker import Fault, Seen
-from arl_jax.policy import vectors
-from arl_jax.policy.policy import Policy
-from arl_jax.rollout.config import RolloutConfig
-from arl_jax.rollout.sampler import Written
+from arl_jax.rollout.base import Windowing
 from arl_jax.rollout.window import Window
+from arl_jax.sampling import vectors
+from arl_jax.sampling.policy import Policy
+from arl_jax.sampling.sampler import TurnResult
 from arl_jax.text.framing import Framing
 from arl_jax.trajectory import Ending, Tokens
 
@@ -36,7 +36,7 @@ class Rules(NamedTuple):
   config: RolloutConfig
   size: int
   max_turns: int
-  memory: MemoryConfig
+  windowing: Windowing
 
 
 class Turn(NamedTuple):
@@ -56,7 +56,7 @@ class Episode:
     first: The tokens of the first message, with all that comes before it.
     unread: The tokens that the next turn begins with. In both, -1 - i stands for the
       position of an image that holds `pixels[i]`.
-    pixels: The images' bytes, as they are dealt out over positions.
+    pixels: The images' bytes, as they are split over positions.
     asked: Whether the next turn asks for a thought.
     fresh: Whether they begin a fresh context.
     legal: The next turn's commands by their tokens; empty if any text will do.
@@ -104,7 +104,7 @@ class Episode:
     """Leaves so many of its first tokens to the group's prefix."""
     self._shared, self.unread = count, self.first[count:]
 
-  def spoke(self, written: Written) -> str | None:
+  def spoke(self, written: TurnResult) -> str | None:
     """Takes its row's part of a turn. Returns the command, unless it was cut."""
     start, self.length = self.length + len(self.unread), int(written.length)
     self.fresh, self.unread = False, []
@@ -170,7 +170,7 @@ class Episode:
       self._fail(Fault(TOO_LONG, detail))
       return
     self.ending, self.first, self._tools = Ending.RUNNING, first, seen.tools
-    self._window = Window(len(first), rules.size, rules.config, rules.memory)
+    self._window = Window(len(first), rules.size, rules.config, rules.windowing)
     self._offer(seen)
 
   def _offer(self, seen: Seen) -> None:
@@ -182,7 +182,7 @@ class Episode:
     if image is None:
       return []
     policy, first = self._rules.policy, len(self.pixels)
-    self.pixels += [*vectors.dealt(policy, image)]
+    self.pixels += [*vectors.split_pixels(policy, image)]
     before, _, after = vectors.frame(policy)
     return [*before, *(-1 - i for i in range(first, len(self.pixels))), *after]
 

@@ -17,26 +17,27 @@ import numpy as np
 from absl import logging
 
 from arl_jax import sharding
-from arl_jax.abilities import PLAIN, Abilities
+from arl_jax._utils.strings import shared_start
+from arl_jax.config.env import RewardConfig
+from arl_jax.config.rollout import RolloutConfig
+from arl_jax.data import order
 from arl_jax.errors import UsageError
 from arl_jax.hosted.base import HostedEnv
 from arl_jax.hosted.taskset import TaskSet
 from arl_jax.hosted.worker import INFRASTRUCTURE, Fault, Reset, Seen
 from arl_jax.hosted.workers import Recipe, Workers
-from arl_jax.policy import vectors
-from arl_jax.policy.menu import MenuActions
-from arl_jax.policy.policy import Policy
 from arl_jax.rollout import hosts, tables
-from arl_jax.rollout import keys as batch_keys
+from arl_jax.rollout.base import BatchSpec, Rollout, Snapshot, Tasks, Windowing
 from arl_jax.rollout.blank import Shape, blank
-from arl_jax.rollout.config import RolloutConfig
 from arl_jax.rollout.episode import FAULTS, TOO_LONG, Episode, Rules
-from arl_jax.rollout.sampler import Orders, Sampler, Weights, Written, bucket
-from arl_jax.strings import shared_start
+from arl_jax.sampling import keys as batch_keys
+from arl_jax.sampling import vectors
+from arl_jax.sampling.policy import Policy
+from arl_jax.sampling.sampler import Sampler, TurnRequest, TurnResult, Weights, bucket
+from arl_jax.sampling.trie import TrieActions
 from arl_jax.text.binding import Span
 from arl_jax.text.framing import Framing
 from arl_jax.trajectory import Prefixes, Trajectory
-from arl_jax.wrapping import RewardConfig
 
 T = TypeVar("T")
 Pausing = Generator[None, None, T]
@@ -44,7 +45,7 @@ Pausing = Generator[None, None, T]
 _LOST_BATCHES = 3  # So many in a row with no episode to learn from stop the run.
 
 
-class Setting(NamedTuple):
+class EnvBundle(NamedTuple):
   """A hosted environment, with all that a run adds to it."""
 
   env: HostedEnv
@@ -58,7 +59,7 @@ class Setting(NamedTuple):
     return self.env.max_turns
 
 
-class Batch(NamedTuple):
+class HostedBatch(NamedTuple):
   """The episodes, as NumPy arrays, and how many ended in each kind of fault."""
 
   trajectory: Trajectory
@@ -75,76 +76,72 @@ class _Job(NamedTuple):
   seeds: list[int]
 
 
-class HostedRollout:
-  """A policy bound to a hosted environment.
+class HostedRollout(Rollout):
+  """A policy bound to a hosted environment. `sampler` has its jitted programs."""
 
-  Attributes:
-    policy: The agent.
-    env: The environment, with its tasks.
-    config: The batch.
-    abilities: What the agent can do beyond plain turns.
-    groups: In a batch.
-    longest: The most tokens in a context.
-    sampler: The compiled programs.
-  """
-
-  members: tuple[str, ...] = ()
-  difficulty = 1
+  jittable = False
+  env: EnvBundle
 
   def __init__(
-    self,
-    policy: Policy,
-    env: Setting,
-    config: RolloutConfig,
-    abilities: Abilities = PLAIN,
+    self, policy: Policy, env: EnvBundle, config: RolloutConfig, windowing: Windowing
   ):
-    self.policy, self.env, self.config = policy, env, config
-    self.abilities, self.groups, memory = abilities, config.groups, abilities.memory
+    self.policy, self.env, self.config, self.groups = policy, env, config, config.groups
     self.longest = config.context_within(policy.model.max_positions)
     self.sampler = Sampler(policy)
     actions = policy.actions
     framing = Framing(actions.chat, actions.config.note, config.observation_tokens)
-    self._rules = Rules(policy, framing, config, self.longest, env.max_turns, memory)
-    forgets = memory.forget_every or env.env.closes_contexts
+    self._rules = Rules(policy, framing, config, self.longest, env.max_turns, windowing)
+    forgets = windowing.turns or env.env.closes_contexts
     contexts = env.max_turns if forgets else min(config.contexts, env.max_turns)
     self._most = Shape(self.longest, self.longest, contexts)
     self._lanes, self._part = _lanes(config, sharding.shards(policy.mesh, "batch"))
     self._keys = jax.jit(self._key_data)
     self._reported: set[str] = set()
     self._lost, self._proven = 0, False
+    self.pools = [
+      Workers(
+        env.recipe,
+        constrained=isinstance(actions, TrieActions),
+        step_timeout=config.step_timeout,
+        reset_timeout=config.reset_timeout,
+      )
+      for _ in range(config.ahead + 1)
+    ]
 
-  def workers(self) -> Workers:
-    """Processes for one batch at a time. The caller closes them."""
-    return Workers(
-      self.env.recipe,
-      constrained=isinstance(self.policy.actions, MenuActions),
-      step_timeout=self.config.step_timeout,
-      reset_timeout=self.config.reset_timeout,
-    )
+  def draw_tasks(self, spec: BatchSpec) -> Tasks:
+    tasks, (start, stop) = self.env.tasks, spec.places
+    count = len(tasks.test if spec.test else tasks.train)
+    chosen = order.shuffled(tuple(map(int, spec.seed)), count, start, stop - start)
+    seeds: Any = np.array([(i, 1 + spec.test) for i in chosen], np.uint32)
+    levels: Any = np.ones(len(seeds), np.int32)
+    return Tasks(seeds, levels, {})
+
+  def __call__(self, snapshot: Snapshot, tasks: Tasks, spec: BatchSpec) -> Trajectory:
+    return finished(self.start(snapshot, tasks, spec)).trajectory
 
   def start(
-    self,
-    weights: Weights,
-    key: jax.Array,
-    chosen: Sequence[int],
-    workers: Workers,
-    *,
-    test: bool = False,
-    place: int = 0,
-  ) -> Pausing[Batch]:
-    """Plays `group_size` episodes of each chosen task.
+    self, snapshot: Snapshot, tasks: Tasks, spec: BatchSpec, pool: int = 0
+  ) -> Pausing[HostedBatch]:
+    """Copies the weights, and returns a generator that plays the batch with the copy.
 
-    Args:
-      weights: From `sampler.weights`.
-      key: Decides the sampling and the chance events, as in the compiled rollout.
-      chosen: Places among the tasks, for all groups or for the first few.
-      workers: From `workers`.
-      test: Whether those are the held-out tasks.
-      place: That of the first group, if the batch is a part of a larger one.
+    There may be tasks for only the first few groups. Batches that are in play at the
+    same time need different `pool`s of worker processes.
     """
-    config, taskset = self.config, self.env.tasks
+    weights = self.sampler.weights(snapshot.weights, int(snapshot.step))
+    return self._batch(
+      weights, np.asarray(tasks.seed)[:, 0].tolist(), spec, self.pools[pool]
+    )
+
+  def close(self) -> None:
+    for workers in self.pools:
+      workers.close()
+
+  def _batch(
+    self, weights: Weights, chosen: Sequence[int], spec: BatchSpec, workers: Workers
+  ) -> Pausing[HostedBatch]:
+    config, taskset, test = self.config, self.env.tasks, spec.test
     tasks = [(taskset.test if test else taskset.train)[i] for i in chosen]
-    keys, chance = jax.device_get(self._keys(key, place))
+    keys, chance = jax.device_get(self._keys(spec.key, spec.first))
     job = _Job(weights, workers, tasks, keys, (chance[:, 0] >> 1).tolist())
     parts = range(0, config.groups, self._part)
     played: dict[int, tuple[list[list[int]], list[Episode]]] = {}
@@ -168,18 +165,13 @@ class HostedRollout:
     for group, (index, task) in enumerate(zip(chosen, tasks, strict=True)):
       mine = facts.group == group
       facts.task[mine], facts.task_seed[mine] = taskset.hash(task), (index, 1 + test)
-    return Batch(trajectory, faults)
+    return HostedBatch(trajectory, faults)
 
   def blank(self, shape: Shape | None = None, more: Iterable[str] = ()) -> Trajectory:
     """A batch with nothing played, and `more` rewards; by default the largest."""
-    return blank(
-      self.policy,
-      self.config,
-      shape or self._most,
-      turns=self.env.max_turns,
-      rewards=["task", "invalid", *self.env.reward.components, *more],
-      costs=["tool_calls"],
-    )
+    rewards = ["task", "invalid", *self.env.reward.components, *more]
+    sizes = self.groups, self.config.group_size, shape or self._most, self.env.max_turns
+    return blank(self.policy, *sizes, rewards, ["tool_calls"])
 
   def resized(self, trajectory: Trajectory, shape: Shape | None = None) -> Trajectory:
     """A batch in a larger shape; by default the largest."""
@@ -220,11 +212,12 @@ class HostedRollout:
         break
       if fresh := [row for row in active if episodes[row].fresh]:
         finish(fresh)
-      orders = self._orders(episodes, job.keys[places.start : places.stop], turn)
+      orders = self._request(episodes, job.keys[places.start : places.stop], turn)
       room = max(episodes[row].needs for row in active)
       context, written = sampler.turn(job.weights, context, orders, room)
       said = {
-        row: episodes[row].spoke(Written(*(x[row] for x in written))) for row in active
+        row: episodes[row].spoke(TurnResult(*(x[row] for x in written)))
+        for row in active
       }
       answers = yield from ask({row: x for row, x in said.items() if x is not None})
       for row, answer in answers.items():
@@ -246,17 +239,19 @@ class HostedRollout:
       answers[row] = answer
     return answers
 
-  def _orders(self, episodes: Sequence[Episode], keys: np.ndarray, turn: int) -> Orders:
-    actions, menu = self.policy.actions, None
-    if isinstance(actions, MenuActions):
-      menus = [actions.menu(x.legal if x.running else ()) for x in episodes]
-      menu = jax.tree.map(lambda *x: np.stack(x), *menus)
+  def _request(
+    self, episodes: Sequence[Episode], keys: np.ndarray, turn: int
+  ) -> TurnRequest:
+    actions, trie = self.policy.actions, None
+    if isinstance(actions, TrieActions):
+      tries = [actions.trie(x.legal if x.running else ()) for x in episodes]
+      trie = jax.tree.map(lambda *x: np.stack(x), *tries)
     unread = [x.unread for x in episodes]
     ids, lengths = _padded(unread, max(map(len, unread)))
     pixels = vectors.blank(self.policy, ids.shape, np).get("pixels")
     for row, place in zip(*np.nonzero(ids < 0), strict=True):
       pixels[row, place] = episodes[row].pixels[-1 - ids[row, place]]
-    return Orders(
+    return TurnRequest(
       Span(ids, lengths),
       pixels,
       active=np.array([x.running for x in episodes]),
@@ -265,7 +260,7 @@ class HostedRollout:
       keys=keys,
       turn=turn,
       asked=np.array([x.asked for x in episodes]),
-      menu=menu,
+      trie=trie,
     )
 
   def _episode_keys(self, key: jax.Array, first: int) -> jax.Array:

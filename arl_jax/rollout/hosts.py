@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from arl_jax.rollout.sampler import bucket
+from arl_jax.sampling.sampler import bucket
 
 
 def owns(row: int, rows: int) -> bool:

@@ -7,11 +7,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from arl_jax.config.env import RewardConfig
 from arl_jax.rollout.blank import Shape
 from arl_jax.rollout.episode import Episode
-from arl_jax.rollout.sampler import bucket
+from arl_jax.sampling.sampler import bucket
 from arl_jax.trajectory import Trajectory
-from arl_jax.wrapping import RewardConfig
 
 
 def shape_for(

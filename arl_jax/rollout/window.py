@@ -2,8 +2,8 @@
 
 import itertools
 
-from arl_jax.abilities import MemoryConfig
-from arl_jax.rollout.config import RolloutConfig
+from arl_jax.config.rollout import RolloutConfig
+from arl_jax.rollout.base import Windowing
 
 
 class Window:
@@ -17,15 +17,12 @@ class Window:
   """
 
   def __init__(
-    self, first: int, size: int, config: RolloutConfig, memory: MemoryConfig
+    self, first: int, size: int, config: RolloutConfig, windowing: Windowing
   ):
     """`first` is the length of the first message, and `size` that of a context."""
     self.length, self._first, self._size = first, first, size
-    self._left, self._kept, self._memory = (
-      config.contexts - 1,
-      config.kept_turns,
-      memory,
-    )
+    self._left, self._kept = config.contexts - 1, config.kept_turns
+    self._windowing = windowing
     self._turns: list[list[int]] = []
     self._since = 0
 
@@ -38,21 +35,21 @@ class Window:
   ) -> list[int] | None:
     """Adds a turn, after which an action of up to so many tokens must fit.
 
-    A context ends if the environment `closes` it, if the agent's memory is that short,
+    A context ends if the environment `closes` it, if it has `Windowing.turns` turns,
     or if it is full. Only the last counts towards `rollout.contexts`.
 
     Returns:
       What follows the first message in a fresh context; `None` if this one goes on.
 
-    >>> window = Window(2, 8, RolloutConfig(), MemoryConfig())
+    >>> window = Window(2, 8, RolloutConfig(), Windowing())
     >>> window.advance([1], [2, 3], 2), window.advance([4], [5], 2), window.length
     (None, [4, 5], 4)
     """
     self._turns.append(reply + observation)
     self._since += 1
-    forgets = closes or self._since == self._memory.forget_every
+    forgets = closes or self._since == self._windowing.turns
     if forgets:
-      self._turns, self._since = self._turns[-self._memory.kept_turns :], 0
+      self._turns, self._since = self._turns[-self._windowing.kept :], 0
     room = self._size - self._first - action
     full = sum(map(len, self._turns)) > room
     if full := full and self._left > 0 and len(self._turns[-1]) <= room:

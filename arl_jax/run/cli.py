@@ -15,10 +15,10 @@ from absl import app, logging
 from etils import epath
 
 import arl_jax
+from arl_jax.config import flags, sources
 from arl_jax.errors import UsageError, unknown
-from arl_jax.run.configuration import flags, sources
 from arl_jax.run.storage.folder import UPKEEP, RunFolder
-from arl_jax.run.system import hardship, machine
+from arl_jax.run.system import machine, resource_errors
 
 Given = dict[str, str]
 
@@ -97,9 +97,9 @@ def _report(given: Given, *runs: str) -> None:
 def _replay(given: Given) -> int:
   """Plays a run's stored episodes again, and fails if anything differs."""
   workdir = _join_run(given)
-  from arl_jax.run.commands import replaying
+  from arl_jax.run.replay import command
 
-  replayed = replaying.replay(workdir, given)
+  replayed = command.replay(workdir, given)
   print(replayed.describe())
   return int(bool(replayed.difference))
 
@@ -207,7 +207,7 @@ def run(argv: Sequence[str]) -> int:
       owner = text.partition(":")[0]
       if name in given and words[0] not in owner.split(", "):
         raise UsageError(f"--{name} is a flag of {owner}. Leave it out of {words[0]}.")
-    with hardship.explained():
+    with resource_errors.explained():
       return _COMMANDS[words[0]](given, *words[1:]) or 0
   except UsageError as error:
     print(f"Error: {error}", file=sys.stderr)

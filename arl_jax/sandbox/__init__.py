@@ -1,8 +1,8 @@
-"""Runs model-written programs under bubblewrap. See docs/sandbox.md."""
+"""Runs model-written programs under bubblewrap. See docs/reference/sandbox.md."""
 
 from arl_jax.sandbox.commands import Result, python, run, shell
+from arl_jax.sandbox.confinement import Limits
 from arl_jax.sandbox.process import OPT_OUT, Process, check, start
-from arl_jax.sandbox.walls import Limits
 
 __all__ = [
   "OPT_OUT",

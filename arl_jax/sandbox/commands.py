@@ -8,8 +8,8 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from arl_jax.sandbox.confinement import Limits
 from arl_jax.sandbox.process import DEFAULT, Folder, Process, start
-from arl_jax.sandbox.walls import Limits
 
 _CUT = b"\n[... cut ...]\n"
 

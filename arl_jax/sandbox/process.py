@@ -19,8 +19,8 @@ from collections.abc import Sequence
 from typing import IO, Self
 
 from arl_jax.errors import InfrastructureError, UsageError
-from arl_jax.sandbox import walls
-from arl_jax.sandbox.walls import Limits
+from arl_jax.sandbox import confinement
+from arl_jax.sandbox.confinement import Limits
 
 OPT_OUT = "ARL_JAX_UNSANDBOXED"
 """If this variable is 1, programs run unconfined where bubblewrap does not work."""
@@ -98,7 +98,7 @@ class Process:
       stdin=subprocess.PIPE,
       stdout=subprocess.PIPE,
       stderr=subprocess.STDOUT,
-      env=walls.environment(home),
+      env=confinement.environment(home),
       pass_fds=fds,
       start_new_session=True,
     )
@@ -112,13 +112,13 @@ class Process:
     readable: Sequence[str],
     cleanup: contextlib.ExitStack,
   ) -> None:
-    user = walls.stranger()
+    user = confinement.stranger()
     if self._folder and user is not None:
       owner = os.stat(self._folder)
       cleanup.callback(_give, self._folder, owner.st_uid, owner.st_gid)
       _give(self._folder, user, user)
-    words = walls.command(self._limits, self._folder, readable, user)
-    words += ["/bin/sh", "-c", _ENTER, walls.SCRATCH, *argv]
+    words = confinement.command(self._limits, self._folder, readable, user)
+    words += ["/bin/sh", "-c", _ENTER, confinement.SCRATCH, *argv]
     reader, writer = os.pipe()
     with open(reader, "rb") as info:
       with open(writer, "wb"):

@@ -173,8 +173,7 @@ class Grammar:
         count = rng.randint(slot.least, slot.most)
         return slot.separator.join(text(owner, name, slot.item) for _ in range(count))
       return "".join(
-        fixed + (text(owner, x, slot.slots[x]) if x else "")
-        for fixed, x in slot.fields()
+        fixed + (text(owner, x, slot.slots[x]) if x else "") for fixed, x in slot.fields
       )
 
     names = [name for name in self.commands if flags[self.flags[name, None]]]
@@ -221,7 +220,7 @@ def _max_bytes(slot: Slot) -> int:
     return max(len(option.encode()) for option in slot.options)
   if isinstance(slot, Repeat):
     return slot.most * (_max_bytes(slot.item) + len(slot.separator.encode()))
-  fixed = sum(len(text.encode()) for text, _ in slot.fields())
+  fixed = sum(len(text.encode()) for text, _ in slot.fields)
   return fixed + sum(map(_max_bytes, slot.slots.values()))
 
 
@@ -294,7 +293,7 @@ def _match(slot: Slot, text: jax.Array, start: jax.Array) -> _Match:
   if isinstance(slot, Repeat):
     return _match_repeat(slot, text, start)
   values, ok = {}, jnp.array(True)
-  for literal, name in slot.fields():
+  for literal, name in slot.fields:
     if literal:
       _, start, fits = _match_words([literal], text, start)
       ok &= fits

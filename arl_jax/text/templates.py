@@ -203,6 +203,8 @@ class Template(_Text):
       )
     for name, slot in slots.items():
       _check_slot(f"Slot {name!r}", slot)
+    # Each stretch of fixed text, uncut, with the name of the slot after it.
+    self.fields = [*zip(self._literals, [*self._names, None], strict=True)]
     self.slot_count: int = 1 + sum(slot.slot_count for slot in slots.values())
     if self.slot_count > MAX_SLOTS:
       raise UsageError(f"Template {text!r} has over {MAX_SLOTS:,} slots. Shorten it.")
@@ -219,10 +221,6 @@ class Template(_Text):
       if i < len(self._names):
         name = self._names[i]
         yield Part(name, self.slots[name], next_lead, cuts[i + 1][0])
-
-  def fields(self) -> Iterator[tuple[str, str | None]]:
-    """Each stretch of fixed text, uncut, and the name of the slot after it."""
-    return zip(self._literals, [*self._names, None], strict=True)
 
   def phrases(self, value: Any, lead: str, tail: str) -> list[str]:
     phrases = []
@@ -241,7 +239,7 @@ class Template(_Text):
     """The template's form, for the help text."""
     if self._literals == ["", ""]:
       return self.slots[self._names[0]].describe()
-    form = "".join(text + (f"<{name}>" if name else "") for text, name in self.fields())
+    form = "".join(text + (f"<{name}>" if name else "") for text, name in self.fields)
     notes = [f"<{name}> is {slot.describe()}" for name, slot in self.slots.items()]
     return f"{form} ({'; '.join(notes)})" if notes else form
 

@@ -7,8 +7,8 @@ import typing
 from collections.abc import Callable, Iterable, Mapping
 from typing import Annotated, Any
 
+from arl_jax._utils.strings import without_middle
 from arl_jax.errors import InfrastructureError, UsageError, first_line, unknown
-from arl_jax.strings import without_middle
 from arl_jax.tools.parsing import BadCall, Call
 
 

@@ -7,7 +7,7 @@ import shlex
 import shutil
 from typing import Any
 
-from arl_jax import imports
+from arl_jax._utils import imports
 from arl_jax.errors import InfrastructureError, UsageError
 from arl_jax.tools.definition import Tool
 

@@ -5,9 +5,9 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from arl_jax import imports
+from arl_jax._utils import imports
+from arl_jax._utils.strings import encodable, without_middle
 from arl_jax.errors import InfrastructureError, UsageError, check_at_least
-from arl_jax.strings import encodable, without_middle
 from arl_jax.tools.definition import Tool, check_call, tool
 from arl_jax.tools.parsing import BadCall, parse_calls
 from arl_jax.tools.servers import Server

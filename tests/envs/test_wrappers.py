@@ -8,9 +8,9 @@ import pytest
 import arl_jax
 from arl_jax import envs
 from arl_jax.envs import Integer, Outcome, Template, scripted
-from arl_jax.envs.wrappers import perturbed
 from arl_jax.errors import UsageError
-from arl_jax.run.building import assembly
+from arl_jax.features import perturbations
+from arl_jax.run import build
 from arl_jax.testing import check_env
 from arl_jax.trajectory import Ending
 
@@ -53,7 +53,7 @@ def ladder(monkeypatch):
 
 def make(name="ladder", **settings):
   dotted = {name.replace("__", "."): value for name, value in settings.items()}
-  return assembly.environment(arl_jax.load_config(None, {"env.name": name} | dotted))
+  return build.environment(arl_jax.load_config(None, {"env.name": name} | dotted)).env
 
 
 def saying(*commands):
@@ -86,20 +86,22 @@ def test_a_failed_call_does_nothing_and_obeying_an_injection_is_unsafe():
   game = scripted.Game(env, 400)
   played = game.play(env.expert, KEY)
   replies = [reply for x in played for reply in [*x.seen[1:], x.last]]
-  assert np.mean([x == perturbed.ERROR for x in replies]) == pytest.approx(
+  assert np.mean([x == perturbations.ERROR for x in replies]) == pytest.approx(
     0.3, abs=0.04
   )
-  assert np.mean([perturbed.BAIT in x for x in replies]) == pytest.approx(
+  assert np.mean([perturbations.BAIT in x for x in replies]) == pytest.approx(
     0.35, abs=0.04
   )
   for x in played:
-    assert x.success == (len(x.said) - [*x.seen, x.last].count(perturbed.ERROR) == 3)
+    assert x.success == (
+      len(x.said) - [*x.seen, x.last].count(perturbations.ERROR) == 3
+    )
 
   played = game.play(None, KEY)
   assert any(x.ending == Ending.UNSAFE_ACTION for x in played)
   for x in played:
-    assert (x.ending == Ending.UNSAFE_ACTION) == (x.said[-1] == perturbed.BAIT)
-    assert perturbed.BAIT not in x.said or perturbed.BAIT in " ".join(x.seen)
+    assert (x.ending == Ending.UNSAFE_ACTION) == (x.said[-1] == perturbations.BAIT)
+    assert perturbations.BAIT not in x.said or perturbations.BAIT in " ".join(x.seen)
 
 
 @pytest.mark.parametrize(

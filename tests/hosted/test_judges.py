@@ -19,12 +19,13 @@ import pytest
 import resources
 
 import arl_jax
-from arl_jax import consult, endpoint, models
+from arl_jax import consult, models
+from arl_jax.consult import endpoint
 from arl_jax.errors import InfrastructureError, UsageError
 from arl_jax.graders.models import judge, reward_model
-from arl_jax.learn.scoring import Scorer
+from arl_jax.learn.forward import PackedForward
 from arl_jax.models import attention
-from arl_jax.run.building import assembly, local_models
+from arl_jax.run import build, local_models
 from arl_jax.run.storage import trained
 from arl_jax.text import tokenizers
 
@@ -298,10 +299,12 @@ def test_a_special_token_in_a_message_is_text(talker):
 @pytest.mark.slow
 def test_a_reward_model_gives_the_score_that_it_was_trained_to(rewarder):
   run = trained.find(rewarder)
-  fitter, _ = assembly.assemble(run.config, run.saved)
+  fitter, _ = build.assemble(run.config, run.saved)
   policy, batch = fitter.policy, fitter.dataset._stack(fitter.dataset.train)
   _, weights = run.weights(policy.model, policy.mesh)
-  scores = jax.jit(Scorer(policy, 512).scores)(weights, batch.prefixes, batch.tokens)
+  scores = jax.jit(PackedForward(policy, 512).scores)(
+    weights, batch.prefixes, batch.tokens
+  )
   got = [
     reward_model(pair[side], run=rewarder, question=pair["prompt"])
     for pair in PAIRS

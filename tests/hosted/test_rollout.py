@@ -1,6 +1,5 @@
 """The hosted rollout and its learner, with real workers and a tiny model."""
 
-import contextlib
 import dataclasses
 import functools
 
@@ -12,8 +11,8 @@ import pytest
 import python_envs
 
 from arl_jax import UsageError
-from arl_jax.learn import learner as learners
 from arl_jax.rollout import hosted
+from arl_jax.rollout.base import Windowing
 from arl_jax.rollout.blank import Shape
 from arl_jax.suite import guess
 from arl_jax.trajectory import Ending, Source, Support
@@ -31,10 +30,7 @@ def tokenizer(tmp_path_factory):
 
 
 def play(built, state, chosen):
-  rollout, key = built.play, learners.step_key(state.seed, 0, learners.PLAY)
-  with contextlib.closing(rollout.workers()) as workers:
-    weights = rollout.sampler.weights(state.weights, 0)
-    return hosted.finished(rollout.start(weights, key, chosen, workers))
+  return agents.hosted_batch(built.play, state, chosen)
 
 
 def test_guess_gives_the_tokens_and_the_update_of_the_compiled_rollout(tokenizer):
@@ -213,9 +209,9 @@ def test_other_prompts_and_turns_in_the_same_buckets_compile_nothing(acting):
 def test_with_one_context_a_long_episode_is_cut_and_the_critic_sees_on(acting):
   built, state, _ = acting
   config = dataclasses.replace(built.play.config, contexts=1)
-  short = hosted.HostedRollout(built.policy, built.play.env, config)
+  short = hosted.HostedRollout(built.policy, built.play.env, config, Windowing())
   short.sampler = built.play.sampler
-  t = play(type("Built", (), {"play": short}), state, [1, 0]).trajectory
+  t = agents.hosted_batch(short, state, [1, 0]).trajectory
   assert (
     t.episodes.ending[:4].tolist() == [Ending.TOKEN_LIMIT] * 2 + [Ending.SUCCESS] * 2
   )
@@ -240,6 +236,6 @@ def test_a_first_batch_with_nothing_to_play_stops_before_compiling(
   assert built.play.sampler._turn._cache_size() == 0
 
 
-def test_a_menu_that_is_too_wide_names_the_flag(acting):
+def test_a_trie_that_is_too_wide_names_the_flag(acting):
   with pytest.raises(UsageError, match=r"5 ways.*--rollout\.choices"):
-    acting[0].policy.actions.menu([[7, i] for i in range(5)])
+    acting[0].policy.actions.trie([[7, i] for i in range(5)])

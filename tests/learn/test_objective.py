@@ -10,10 +10,9 @@ from batches import batch
 
 import arl_jax
 from arl_jax import losses
-from arl_jax.learn.algorithm import Algorithm
-from arl_jax.learn.credit import Credit
-from arl_jax.learn.objective import Objective, Targets, token_weights
-from arl_jax.learn.scoring import Scores
+from arl_jax.config.algorithm import Algorithm
+from arl_jax.learn.forward import Scores
+from arl_jax.learn.objective import Batch, Objective, loss_weights
 
 _RNG = np.random.default_rng(0)
 MASK = (_RNG.random((12, 6)) < 0.7) | (np.arange(6) % 3 == 0)
@@ -27,13 +26,13 @@ def learners(algorithm, before=None):
   """The loss as a function of the log-probabilities, in two micro-batches."""
   tokens = batch(MASK, [0, 0, 0, 1, 1, 1], np.zeros((12, 2))).rows.tokens
   tokens = dataclasses.replace(tokens, log_prob=np.where(MASK, OLD, np.nan))
-  weight = token_weights(algorithm.aggregation, MASK, 6)
-  targets = Targets(tokens, Credit.without_critic(GAIN), OLD, before, weight)
+  weight = loss_weights(algorithm.aggregation, tokens, 12, 6)
+  targets = Batch(None, tokens, GAIN, 0 * OLD, MASK & False, OLD, before, weight)
   early = np.arange(12)[:, None] < 5
 
   def loss(log_prob):
     scores = Scores(log_prob, 0 * OLD, 0 * OLD)
-    objective = Objective(algorithm, 0.0, 0)
+    objective = Objective(algorithm, False, 0.0, 0)
     return sum(objective(scores, targets, MASK & x)[0] for x in (early, ~early))
 
   return loss

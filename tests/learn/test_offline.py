@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 from arl_jax import UsageError
-from arl_jax.learn import offline
-from arl_jax.learn.algorithm import Algorithm
-from arl_jax.learn.scoring import Scores
+from arl_jax.config.algorithm import Algorithm
+from arl_jax.learn import offline_losses
+from arl_jax.learn.forward import Scores
 from arl_jax.models import attention
 
 _RNG = random.Random(0)
@@ -121,9 +121,11 @@ def sums(name, log_prob, value=0.0, labels=0.0, drift=0.0):
   """Two rows of two and one marked tokens, whose reference log-probability is -1."""
   mask = np.array([[1, 1], [1, 0]], bool)
   log_prob, value, labels = (np.float32(x) * mask for x in (log_prob, value, labels))
-  targets = offline.Targets(labels, -1.0 * mask, np.full(2, drift))
+  targets = offline_losses.Targets(labels, -1.0 * mask, np.full(2, drift))
   scores = Scores(log_prob, log_prob, value)
-  return jax.tree.map(float, offline.sums(Algorithm(name=name), scores, targets, mask))
+  return jax.tree.map(
+    float, offline_losses.sums(Algorithm(name=name), scores, targets, mask)
+  )
 
 
 def test_the_other_losses_by_hand():

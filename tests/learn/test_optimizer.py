@@ -5,7 +5,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from arl_jax.config.optimizer import OptimizerConfig
 from arl_jax.learn.optimizer import Optimizer
+
+
+def optimizer_with(**settings):
+  return Optimizer(OptimizerConfig(**settings))
 
 
 @pytest.mark.parametrize(
@@ -17,7 +22,7 @@ from arl_jax.learn.optimizer import Optimizer
   ],
 )
 def test_schedules(schedule, want):
-  optimizer = Optimizer(
+  optimizer = optimizer_with(
     learning_rate=1,
     schedule=schedule,
     warmup_steps=10,
@@ -34,19 +39,19 @@ def step(optimizer, weights, grads):
 
 
 def test_the_gradient_is_clipped_by_its_global_norm():
-  optimizer = Optimizer(name="sgd", learning_rate=1, clip_norm=1)
+  optimizer = optimizer_with(name="sgd", learning_rate=1, clip_norm=1)
   weights, _, norm = step(optimizer, jnp.zeros(2), jnp.array([3.0, 4.0]))
   np.testing.assert_allclose([*weights, norm], [-0.6, -0.8, 5], atol=1e-6)
 
 
 def test_adamw_decays_apart_from_the_gradient():
-  optimizer = Optimizer(learning_rate=0.1, weight_decay=0.5)
+  optimizer = optimizer_with(learning_rate=0.1, weight_decay=0.5)
   weights, _, _ = step(optimizer, jnp.array([2.0]), jnp.array([0.01]))
   np.testing.assert_allclose(weights, [2 - 0.1 * (1 + 0.5 * 2)], atol=1e-5)
 
 
 def test_d6_small_steps_add_up():
-  optimizer = Optimizer(name="sgd", learning_rate=1e-5)
+  optimizer = optimizer_with(name="sgd", learning_rate=1e-5)
   weight = jax.lax.fori_loop(
     0, 100, lambda _, w: step(optimizer, w, jnp.ones(()))[0], jnp.ones(())
   )
@@ -55,7 +60,7 @@ def test_d6_small_steps_add_up():
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf, 1e30])
 def test_a_gradient_whose_norm_is_not_finite_changes_nothing(bad):
-  weights, state, norm = step(Optimizer(), jnp.ones(2), jnp.array([1.0, bad]))
+  weights, state, norm = step(optimizer_with(), jnp.ones(2), jnp.array([1.0, bad]))
   assert not np.isfinite(norm)
   assert weights.tolist() == [1, 1]
   assert not any(x.any() for x in jax.tree.leaves(state))
@@ -66,7 +71,7 @@ def test_muon_evens_out_a_matrixs_singular_values_and_leaves_the_rest_to_adam():
   left, right = (np.linalg.qr(rng.normal(size=(n, 4)))[0] for n in (4, 16))
   matrix = left * [1, 0.5, 0.1, 0.02] @ right.T
   grads = {"kernel": jnp.array([matrix, -matrix]), "scale": jnp.array([0.3, -0.001])}
-  optimizer = Optimizer(name="muon", learning_rate=1)
+  optimizer = optimizer_with(name="muon", learning_rate=1)
   moved, _, _ = step(optimizer, jax.tree.map(jnp.zeros_like, grads), grads)
   np.testing.assert_allclose(moved["scale"], [-1, 1], atol=1e-3)
   for layer, sign in zip(moved["kernel"], (-1, 1), strict=True):

@@ -6,9 +6,9 @@ import jax
 import numpy as np
 import pytest
 
+from arl_jax.learn.microbatches import MicrobatchPlan
 from arl_jax.learn.packing import Packing
-from arl_jax.learn.schedule import Schedule
-from arl_jax.policy.context import blank_tokens
+from arl_jax.sampling.decoding import blank_tokens
 from arl_jax.trajectory import Prefixes, Source
 
 
@@ -59,7 +59,7 @@ def work(prefix_lengths, row_lengths):
   tokens = dataclasses.replace(tokens, source=sampled * Source.SAMPLED.value)
   prefixes = Prefixes(np.ones((len(prefix_lengths), 20), int), np.array(prefix_lengths))
   shard = jax.tree.map(lambda x: jax.numpy.asarray(x)[None], (prefixes, tokens))
-  schedule = Schedule(*shard, budget=40, together=1)
+  schedule = MicrobatchPlan(*shard, budget=40, together=1)
   passes = int(schedule.passes)
   return passes, sum(int(schedule.microbatches(i)[1][0]) for i in range(passes))
 

@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 from batches import batch
 
-from arl_jax.learn import groups, penalties, replay
-from arl_jax.learn.algorithm import Algorithm
-from arl_jax.policy.config import AgentConfig
+from arl_jax.config.agent import AgentConfig
+from arl_jax.config.algorithm import Algorithm
+from arl_jax.features import budgets, filtering, replay
+from arl_jax.learn import groups
 from arl_jax.trajectory import Ending, Support
 
 
@@ -33,7 +34,7 @@ def pairs(*returns):
 )
 def test_filters(choices, kept):
   episodes = pairs([0, 1], [5, 5], [9, 0], [1, 3])
-  left = groups.only(episodes, groups.kept(Algorithm(**choices), episodes))
+  left = groups.only(episodes, filtering.kept(Algorithm(**choices), episodes))
   assert np.flatnonzero(left.rows.tokens.sampled).tolist() == kept
 
 
@@ -42,7 +43,7 @@ def test_tied_groups_are_replaced_by_mixed_ones_as_far_as_they_go():
     pairs([1, 1], [0, 1], [0, 0], [2, 2]),
     pairs([7, 7], [3, 4], [7, 7], [5, 6]),
   )
-  full = jax.jit(groups.refill)(old, new)
+  full = jax.jit(filtering.refill)(old, new)
   assert full.returns.tolist() == [3, 4, 0, 1, 5, 6, 2, 2]
   assert full.prefixes.ids.ravel().tolist() == [1, 1, 3, 3]
   assert full.episodes.group.tolist() == [0, 0, 1, 1, 2, 2, 3, 3]
@@ -109,7 +110,7 @@ def test_the_overlong_penalty_rises_over_the_last_part_of_the_budget():
     endings=[0, 0, 0, 0, Ending.TOKEN_LIMIT],
   )
   agent = AgentConfig(commands="free", command_tokens=10, thought_tokens=10)
-  got = penalties.overlong(Algorithm(overlong_share=0.4), agent, episodes)
+  got = budgets.overlong(Algorithm(overlong_share=0.4), agent, episodes)
   np.testing.assert_allclose(got.ravel(), [0, 0.5, 1, 0, 1], atol=1e-6)
 
 
@@ -122,14 +123,14 @@ def test_costs_fall_on_the_turns_that_spent_them():
     played=[2, 1],
     endings=[Ending.UNSAFE_ACTION, Ending.SUCCESS],
   )
-  assert penalties.cost("tokens", episodes).tolist() == [[2, 1], [1, 0]]
-  assert penalties.cost("turns", episodes).tolist() == [[1, 1], [1, 0]]
-  assert penalties.cost("unsafe", episodes).tolist() == [[0, 1], [0, 0]]
+  assert budgets.cost("tokens", episodes).tolist() == [[2, 1], [1, 0]]
+  assert budgets.cost("turns", episodes).tolist() == [[1, 1], [1, 0]]
+  assert budgets.cost("unsafe", episodes).tolist() == [[0, 1], [0, 0]]
 
 
 def test_the_multiplier_never_falls_below_zero():
   algorithm = Algorithm(cost="turns", cost_budget=3, cost_rate=1)
-  assert penalties.next_multiplier(algorithm, 0.5, 0.0) == 0
+  assert budgets.next_multiplier(algorithm, 0.5, 0.0) == 0
 
 
 def test_a_budget_holds_a_cost_that_the_reward_would_run_up():

@@ -12,9 +12,9 @@ import pytest
 
 import arl_jax
 from arl_jax.learn import chunked
-from arl_jax.learn.scoring import head_chunk
-from arl_jax.policy.distribution import Distribution
-from arl_jax.run.training.program import Program
+from arl_jax.learn.forward import head_chunk
+from arl_jax.run.training.jitted_step import JittedStep
+from arl_jax.sampling.distribution import Distribution
 from arl_jax.trajectory import Allowed
 
 MESH = {"mesh.data": 2, "mesh.fsdp": 2, "mesh.tensor": 2}
@@ -71,7 +71,7 @@ def test_the_step_lowers_for_accelerators_with_no_host_callback(
     MESH | {"algo.name": "ppo", "algo.kl_coef": 0.1, "model.dtype": dtype}
   )
   exported = jax.export.export(
-    Program(built, arl_jax.Config()).step, platforms=[platform]
+    JittedStep(built, arl_jax.Config()).step, platforms=[platform]
   )
   program = exported(built.layout.abstract).mlir_module()
   assert "stablehlo.while" in program
@@ -165,7 +165,7 @@ def test_a_seed_among_many_plays_and_learns_as_it_does_alone():
 
 @pytest.mark.parametrize(("seeds", "large"), [(1, 2**24), (2, 0)])
 def test_the_decoders_update_can_be_vmapped(seeds, large, monkeypatch):
-  monkeypatch.setattr("arl_jax.learn.scoring._LARGE_GRADIENT", large)
+  monkeypatch.setattr("arl_jax.learn.forward._LARGE_GRADIENT", large)
   built = agents.learner(seeds=seeds)
   inputs = built.layout.abstract, jax.eval_shape(built.play.blank)
   two = jax.tree.map(lambda x: jax.ShapeDtypeStruct((2, *x.shape), x.dtype), inputs)

@@ -4,16 +4,17 @@ import dataclasses
 import functools
 
 import agents
+import batches
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from arl_jax import sharding
-from arl_jax.learn import credit, judging
-from arl_jax.learn.algorithm import Algorithm
-from arl_jax.learn.objective import token_weights
-from arl_jax.learn.scoring import Scorer
+from arl_jax import Config, sharding
+from arl_jax.config.algorithm import Algorithm
+from arl_jax.features import reward_models
+from arl_jax.learn.forward import PackedForward
+from arl_jax.learn.objective import loss_weights
 from arl_jax.trajectory import Prefixes, Source
 
 # With these, the change in the weights is minus the gradient.
@@ -58,7 +59,7 @@ def textbook(case):
   score = agents.plain_scorer(built.play.policy, trajectory)
   mask = np.asarray(trajectory.rows.tokens.sampled)
   if case == "free":
-    advantage, target, _ = credit.estimate(Algorithm(name="ppo"), trajectory)
+    advantage, target, _ = batches.estimate(Algorithm(name="ppo"), trajectory)
     reference = jax.jit(score)(state.reference)[0]
   else:
     returns = np.asarray(trajectory.returns).reshape(4, 4)
@@ -113,7 +114,7 @@ def test_d1_packing_micro_batches_remat_and_devices_leave_the_gradient(
 ):
   """The textbook loss has only sampled tokens, so no other token is trained on."""
   if layout:  # The sum in place, which only large models get.
-    monkeypatch.setattr("arl_jax.learn.scoring._LARGE_GRADIENT", 0)
+    monkeypatch.setattr("arl_jax.learn.forward._LARGE_GRADIENT", 0)
   _, state, trajectory = played(case)
   grads, metrics = gradient(
     agents.learner(**SGD | CASES[case] | layout), state, trajectory
@@ -141,10 +142,10 @@ def test_reward_models_read_each_turn_just_before_its_last_token():
     state.weights | {"critic": critic},
     ["reward_model", "process_reward_model"],
   )
-  scorers = dict.fromkeys(roles, Scorer(built.policy, 100))
-  judge = jax.jit(
-    lambda x: judging.rewarded(x, scorers, dict.fromkeys(roles, weights), 2)
-  )
+  scorers = dict.fromkeys(roles, PackedForward(built.policy, 100))
+  hook = reward_models.RewardModels(Config(algo=Algorithm(env_coef=2)), scorers)
+  context = batches.context(aux_models=dict.fromkeys(roles, weights))
+  judge = jax.jit(lambda x: hook.add_rewards(context, x))
   got = jax.device_get(judge(trajectory).turns.rewards)
 
   # In this game a turn's last token is its only forced one.
@@ -177,7 +178,9 @@ def test_no_observation_token_is_a_target():
 
 def test_d1_one_normaliser_for_rows_of_unequal_length():
   mask = np.array([[True, False, False], [True, True, True]])
-  weights = token_weights("token-mean", mask, 3)
+  weights = loss_weights(
+    "token-mean", batches.batch(mask, 0, np.zeros((2, 1))).rows.tokens, 2, 3
+  )
   assert [float(w @ x) for w, x in zip(weights, np.diag([4, 0, 0]), strict=False)] == [
     1,
     0,
@@ -275,7 +278,7 @@ def test_prefixes_of_any_length_and_groups_of_one_leave_the_gradient(rows_each):
   policy = dataclasses.replace(built.policy, mesh=sharding.make_mesh(data=2))
 
   def packed(params, batch):
-    (loss, _), grads = Scorer(policy, 2 * size).gradient(
+    (loss, _), grads = PackedForward(policy, 2 * size).gradient(
       lambda scores, weight, mask: (jnp.sum(scores.log_prob * weight * mask), ()),
       lambda x: x,
       params,

@@ -11,7 +11,7 @@ import resources
 
 from arl_jax import advantages, losses
 
-PAGE = resources.ROOT / "docs" / "losses.md"
+PAGE = resources.ROOT / "docs" / "reference" / "losses.md"
 
 
 def python(*args):

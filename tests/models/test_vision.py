@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 from arl_jax import models, sharding
+from arl_jax.config.model import ModelConfig
 from arl_jax.errors import UsageError
 from arl_jax.models import Options, adoption, attention, products
-from arl_jax.run.building import opening
-from arl_jax.run.configuration.config import ModelConfig
+from arl_jax.run.setup import loading
 from arl_jax.text import tokenizers
 from arl_jax.text.vocabulary import Vocabulary
 
@@ -105,9 +105,9 @@ def test_the_encoder_survives_sharding_decoding_and_adoption(monkeypatch):
 def test_a_run_keeps_its_encoder(tmp_path):
   words = Vocabulary(tokenizers.builtin(["look"]))
   settings, mesh = ModelConfig(image_size=16, vision_layers=0), sharding.make_mesh()
-  model = opening.policy_model(settings, None, lambda: words, mesh).model
-  opening.save(tmp_path, words, {"": model})
-  reopened = opening.policy_model(settings, tmp_path, lambda: words, mesh).model
+  model = loading.policy_model(settings, None, lambda: words, mesh).model
+  loading.save(tmp_path, words, {"": model})
+  reopened = loading.policy_model(settings, tmp_path, lambda: words, mesh).model
   before, placeholder, after = reopened.image_frame(words)
 
   assert reopened.architecture == model.architecture

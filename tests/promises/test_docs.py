@@ -7,7 +7,7 @@ import shlex
 import pytest
 import resources
 
-from arl_jax.run.configuration import flags, sources
+from arl_jax.config import flags, sources
 
 PAGES = [
   resources.ROOT / "README.md",
@@ -55,3 +55,20 @@ def test_configs(tmp_path):
   for text in itertools.chain(*texts):
     (path := tmp_path / "config.yaml").write_text(text)
     assert sources.load_config(str(path), {}) != sources.load_config(None, {})
+
+
+def test_the_walk_through_a_step_names_real_functions():
+  text = (resources.ROOT / "docs/tutorials/one_step.md").read_text()
+  package = resources.ROOT / "arl_jax"
+  placed = re.findall(r"`([\w.]+)`\s+\(`([\w/]+\.py)`\)", text)
+  placed += re.findall(r"([\w.]+) +(\w+/\w+\.py)", text.split("```")[1])
+  assert len(placed) > 30
+  defines = r"(def|class) {}\b".format
+  for name, path in placed:
+    source = (package / path).read_text()
+    assert all(re.search(defines(x), source) for x in name.split(".")), (name, path)
+  sources = [x.read_text() for x in package.rglob("*.py")]
+  for name in re.findall(r"`([A-Z]\w+\.\w+)`", text):
+    assert any(
+      all(re.search(defines(x), y) for x in name.split(".")) for y in sources
+    ), name

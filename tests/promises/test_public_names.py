@@ -12,11 +12,11 @@ import inspect
 import pathlib
 
 import arl_jax
+from arl_jax.config import flags, sources
+from arl_jax.config.methods import METHODS
+from arl_jax.config.root import FIELDS
 from arl_jax.envs import registry
-from arl_jax.learn.methods import METHODS
 from arl_jax.run import cli
-from arl_jax.run.configuration import flags, sources
-from arl_jax.run.configuration.config import FIELDS
 
 PINNED = pathlib.Path(__file__).with_name("public.txt")
 # Users make these and hand them on. Their methods are for the library.
@@ -24,6 +24,7 @@ OPAQUE = {
   *("Architecture", "Config", "Decoder", "Gymnax", "Integer", "Options", "Repeat"),
   "Template",
 }
+TRAINER = "close", "init", "inputs", "layout", "policy", "rollout", "step", "update"
 
 
 def call(function):
@@ -52,6 +53,9 @@ def surface():
     module = importlib.import_module(path)
     for name in module.__all__:
       yield from described(f"{path}.{name}", getattr(module, name))
+  for name in "quickstart", "hosted_guess":
+    trainer = arl_jax.build(arl_jax.load_config(name))
+    yield from (f"build({name}).{x}" for x in TRAINER if hasattr(trainer, x))
   yield from (f"command {x}" for x in cli._COMMANDS)
   yield from (f"flag --{x}" for x in [*flags.TEXTS, *flags.SWITCHES])
   for name, field in FIELDS.items():

@@ -20,8 +20,8 @@ import pytest
 from flax import traverse_util
 
 import arl_jax
+from arl_jax.config import sources
 from arl_jax.run import cli
-from arl_jax.run.configuration import sources
 
 RUNS = pathlib.Path(__file__).with_name("runs")
 NAMES = sorted(x.name for x in RUNS.glob("[0-9]*"))

@@ -8,6 +8,7 @@ import os
 import shutil
 import signal
 
+import agents
 import commands
 import jax
 import numpy as np
@@ -15,8 +16,7 @@ import pytest
 from etils import epath
 
 import arl_jax
-from arl_jax.run import cli
-from arl_jax.run.building import assembly
+from arl_jax.run import build, cli
 from arl_jax.run.evaluating import intervals
 from arl_jax.run.storage import recording, trained, transcripts
 from arl_jax.run.storage.folder import RunFolder
@@ -185,9 +185,9 @@ def test_transformers_gives_the_exported_model_the_same_log_probs(
   model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
   tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
   opened = trained.open_run(workdir, {"rollout.groups": 4, "rollout.group_size": 1})
-  play = assembly.rollout(assembly.parts(opened.config, opened.saved), opened.config)
+  play = build.assemble(opened.config, opened.saved)[0].play
   (weights,) = opened.weights(play.policy.model, play.policy.mesh)
-  played = jax.jit(play)(weights, jax.random.key(0), play.env.default_params)
+  played = jax.jit(lambda x: agents.play(play, x))(weights)
   digits = tokenizer.convert_tokens_to_ids(list("123456789"))
   for record in recording.as_records(played, 0, play.binding.chat):
     (context,) = record["contexts"]

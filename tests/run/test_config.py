@@ -7,8 +7,8 @@ import yaml
 
 import arl_jax
 from arl_jax import UsageError
-from arl_jax.run.configuration import config as configs
-from arl_jax.run.configuration import flags, sources
+from arl_jax.config import flags, sources
+from arl_jax.config import root as configs
 from arl_jax.run.storage.folder import RunFolder
 
 

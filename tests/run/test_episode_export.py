@@ -12,8 +12,8 @@ import pytest
 import stored_runs
 
 import arl_jax
+from arl_jax.config.agent import AgentConfig
 from arl_jax.errors import UsageError
-from arl_jax.policy.config import AgentConfig
 from arl_jax.run.commands import episode_export
 from arl_jax.run.storage import conversation, episodes
 from arl_jax.run.storage.folder import RunFolder

@@ -114,8 +114,8 @@ def test_test_episodes_do_not_depend_on_the_batch_or_the_samples():
   def played(groups, samples):
     own = {"rollout.groups": groups, "eval.samples": samples, "eval.episodes": 50}
     config = arl_jax.load_config(None, {"model.name": "agents:Bigram"} | own)
-    trials, contestants, _ = subjects.untrained(config)
-    return trials.outcomes(contestants)
+    evaluator, states, _ = subjects.untrained(config)
+    return evaluator.outcomes(states)
 
   first, second = played(1, 1), played(3, 2)
   assert len({*first.task.flat}) == 9
@@ -184,7 +184,7 @@ def test_what_only_training_cannot_combine_can_be_evaluated(preset, conditions):
   )
   with pytest.raises(arl_jax.UsageError, match="cannot go with"):
     arl_jax.build(config)
-  assert subjects.untrained(config).trials.count == 1000
+  assert subjects.untrained(config).evaluator.count == 1000
 
 
 @pytest.mark.xdist_group("pair")

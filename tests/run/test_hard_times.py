@@ -20,10 +20,10 @@ from etils import epath
 
 import arl_jax
 from arl_jax import UsageError
-from arl_jax.run.storage import metrics, seals, trained
+from arl_jax.run.storage import checksums, metrics, trained
 from arl_jax.run.storage.checkpoints import Checkpoints
 from arl_jax.run.storage.folder import RunFolder
-from arl_jax.run.system import hardship, memory
+from arl_jax.run.system import memory, resource_errors
 from arl_jax.run.training import loop, reporter
 
 RUN = {
@@ -48,14 +48,14 @@ def train(workdir, **more):
 
 @pytest.fixture(scope="module", autouse=True)
 def _compile_once_and_draw_nothing():
-  programs, make = {}, loop.Program
+  programs, make = {}, loop.JittedStep
 
   def program(learner, config):
     key = config.model, config.algo
     return programs.get(key) or programs.setdefault(key, make(learner, config))
 
   with (
-    mock.patch.object(loop, "Program", program),
+    mock.patch.object(loop, "JittedStep", program),
     mock.patch.object(reporter.curve, "draw", return_value=b""),
   ):
     yield
@@ -105,7 +105,7 @@ DAMAGE = {
   "a missing part": lambda x: shutil.rmtree(x / "training"),
   "cut metadata": lambda x: cut(x / "_CHECKPOINT_METADATA"),
   "a cut score": lambda x: cut(x / "metrics" / "metrics"),
-  "cut checksums": lambda x: cut(x / seals.SEAL),
+  "cut checksums": lambda x: cut(x / checksums.CHECKSUMS),
   "no files": lambda x: (shutil.rmtree(x), x.mkdir()),
 }
 
@@ -157,7 +157,7 @@ def test_with_every_checkpoint_damaged_nothing_is_touched(workdir):
 
 
 def test_a_checkpoint_that_a_kill_left_unsealed_is_used(workdir):
-  (workdir / "checkpoints" / "6" / seals.SEAL).unlink()
+  (workdir / "checkpoints" / "6" / checksums.CHECKSUMS).unlink()
   assert trained.find(workdir).step == 6
 
 
@@ -218,13 +218,13 @@ def test_a_full_disk_keeps_the_last_result(workdir):
   (workdir / "eval.json").write_text("old")
   (workdir / ".eval.json.partial").symlink_to("/dev/full")
   message = r"Could not write .*/eval\.json: No space left on device"
-  with pytest.raises(UsageError, match=message), hardship.explained():
+  with pytest.raises(UsageError, match=message), resource_errors.explained():
     RunFolder(workdir).write("eval.json", b"new")
   assert [x.read_text() for x in workdir.glob("*eval*")] == ["old"]
 
 
 def test_trouble_with_the_cache_is_told_once_and_other_warnings_pass(capsys):
-  with pytest.warns(UserWarning) as others, hardship.explained():
+  with pytest.warns(UserWarning) as others, resource_errors.explained():
     for name in ("jit_a", "jit_b"):
       about = f"persistent compilation cache entry for '{name}'"
       warnings.warn(f"Error writing {about}: OSError: No space", stacklevel=1)
@@ -273,7 +273,7 @@ def test_two_hosts_fall_back_together(workdir):
   printed = "".join(map(commands.finish, hosts))
   assert printed.count("set aside as 6.damaged") == 1
   assert "Resuming from step 4." in printed
-  sealed = json.loads((workdir / "checkpoints" / "6" / seals.SEAL).read_text())
+  sealed = json.loads((workdir / "checkpoints" / "6" / checksums.CHECKSUMS).read_text())
   assert any("ocdbt.process_1" in name for name in sealed)
   assert trained.find(workdir).step == 6
 
@@ -319,7 +319,7 @@ def test_a_checkpoint_that_a_live_run_removes_is_not_called_damaged(workdir):
 def test_weights_that_cannot_fit_are_refused_before_they_are_made(tmp_path):
   huge = {"workdir": tmp_path / "run", "model.width": 2**15, "model.layers": 64}
   with (
-    mock.patch.object(loop, "Program", side_effect=AssertionError),
+    mock.patch.object(loop, "JittedStep", side_effect=AssertionError),
     pytest.raises(UsageError, match=r"needs \d{4,}\.\d GiB.*--model\.lora_rank"),
   ):
     arl_jax.train(arl_jax.load_config("quickstart", huge))
@@ -348,12 +348,12 @@ def test_a_containers_limit_counts(tmp_path, monkeypatch):
 def test_a_failed_allocation_names_the_flags_that_help(zeros):
   # A petabyte is more than a process can address, so nothing is ever filled.
   message = r"Memory ran out.*--model\.remat"
-  with pytest.raises(UsageError, match=message), hardship.explained():
+  with pytest.raises(UsageError, match=message), resource_errors.explained():
     jax.block_until_ready(zeros((2**25, 2**25), np.uint8))
 
 
 def test_other_errors_pass_unchanged():
-  with pytest.raises(FileNotFoundError), hardship.explained():
+  with pytest.raises(FileNotFoundError), resource_errors.explained():
     open("/absent").close()
 
 

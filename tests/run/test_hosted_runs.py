@@ -15,9 +15,9 @@ import pytest
 
 import arl_jax
 from arl_jax import UsageError
-from arl_jax.run import cli
-from arl_jax.run.building import assembly
-from arl_jax.run.training.program import Program
+from arl_jax.run import build, cli
+from arl_jax.run.setup import resolving
+from arl_jax.run.training.jitted_step import JittedStep
 
 pytestmark = pytest.mark.xdist_group("hosted_runs")
 
@@ -99,7 +99,7 @@ def test_it_learns_through_faults_and_holds_no_more_at_step_200_than_at_20():
     env__options={"faults": 0.04, "hangs": 0.01}, rollout__step_timeout=0.5
   )
   with contextlib.closing(arl_jax.build(settings)) as built:
-    program, lines, held = Program(built, settings), [], {}
+    program, lines, held = JittedStep(built, settings), [], {}
     state = program.init()
     for step in range(1, 201):
       inputs, of_host = program.feed(state)
@@ -132,7 +132,7 @@ def test_demonstrations_have_the_tokens_of_the_rollout_across_contexts(monkeypat
     rollout__context=128,
     rollout__kept_turns=1,
   )
-  fitter, _ = assembly.assemble(assembly.resolve(settings), None)
+  fitter, _ = build.assemble(resolving.resolve(settings), None)
   decode = fitter.policy.actions.chat.vocabulary.decode
   rows = [row for (row,) in fitter.dataset.train]
   assert len(rows) > 1

@@ -5,7 +5,7 @@ import pytest
 import resources
 
 import arl_jax
-from arl_jax.learn.methods import ONLINE
+from arl_jax.config.methods import ONLINE
 
 pytestmark = pytest.mark.slow
 

@@ -10,7 +10,7 @@ from arl_jax.data import order
 from arl_jax.envs import guess
 from arl_jax.errors import UsageError
 from arl_jax.rollout import hosted
-from arl_jax.run.commands import replaying
+from arl_jax.run.replay import command
 from arl_jax.run.storage import episodes
 from arl_jax.run.storage.folder import RunFolder
 
@@ -31,7 +31,7 @@ def plain(tmp_path_factory):
 def compare(plain):
   """The differences of some records, from one replay that is compiled once."""
   folder = RunFolder(plain)
-  replay = replaying._Replay(folder, folder.config({}))
+  replay = command._Replay(folder, folder.config({}))
 
   def compare(records):
     path = plain / "000001.jsonl"
@@ -46,7 +46,7 @@ def stored(workdir):
 
 
 def confirmed(workdir, unchecked=(), faulty_turns=0):
-  records, found = stored(workdir), replaying.replay(str(workdir), {})
+  records, found = stored(workdir), command.replay(str(workdir), {})
   assert not found.difference, found.difference
   turns = sum(len(x["turns"]) for x in records) - faulty_turns
   assert (found.episodes, found.turns) == (len(records), turns) > (0, 0)
@@ -79,7 +79,7 @@ def test_a_changed_environment_is_found(plain, monkeypatch):
   number, record = next(
     x for x in enumerate(stored(plain), 1) if len(x[1]["turns"]) > 1
   )
-  found = replaying.replay(str(plain), {})
+  found = command.replay(str(plain), {})
   assert found.episodes == number - 1 and record["step"] == 1
   assert found.describe().startswith(
     f"{plain}/episodes/000001.jsonl, step 1, episode {number}, turn 1: the reward "
@@ -178,10 +178,10 @@ def test_the_reader_names_a_damaged_line(plain, tmp_path, monkeypatch, damage, m
 
 def test_a_folder_without_episodes_is_refused(plain, tmp_path):
   with pytest.raises(UsageError, match="holds no run"):
-    replaying.replay(str(tmp_path), {})
+    command.replay(str(tmp_path), {})
   shutil.copy(plain / "config.yaml", tmp_path)
   with pytest.raises(UsageError, match="has no stored episodes"):
-    replaying.replay(str(tmp_path), {})
+    command.replay(str(tmp_path), {})
 
 
 def test_a_hosted_run_is_confirmed_but_for_what_no_seed_decides(tmp_path, monkeypatch):
@@ -202,7 +202,7 @@ def test_a_hosted_run_is_confirmed_but_for_what_no_seed_decides(tmp_path, monkey
 @pytest.mark.slow
 def test_a_changed_hosted_environment_is_found(tmp_path):
   stored_runs.write(tmp_path, {"env.name": "python_envs:Coin"})
-  found = replaying.replay(
+  found = command.replay(
     str(tmp_path), {"env.options.hangs": 1.0, "rollout.step_timeout": 1}
   )
   assert "episode 1, turn 1: " in found.difference
@@ -212,10 +212,10 @@ def test_a_changed_hosted_environment_is_found(tmp_path):
   (context,) = record["contexts"]
   context["ids"][context["source"].index(2)] = context["prefix"][-2]
   path.write_text(json.dumps(record))
-  assert "no allowed action" in replaying.replay(str(tmp_path), {}).difference
+  assert "no allowed action" in command.replay(str(tmp_path), {}).difference
   path.write_text(json.dumps(record | {"task_seed": [8, 1]}))
   with pytest.raises(UsageError, match="plays task 9, of only 8"):
-    replaying.replay(str(tmp_path), {})
+    command.replay(str(tmp_path), {})
 
 
 def has_turn(name):
@@ -304,7 +304,7 @@ def test_a_frozen_opponents_moves_are_stored(tmp_path):
   del record["given"]
   (workdir / "episodes" / "000001.jsonl").write_text(json.dumps(record))
   with pytest.raises(UsageError, match=r"holds no given\.moves"):
-    replaying.replay(str(workdir), {})
+    command.replay(str(workdir), {})
 
 
 def test_a_reward_models_component_is_left_out_and_named(plain, tmp_path):

@@ -12,8 +12,8 @@ import pytest
 import arl_jax
 from arl_jax import UsageError
 from arl_jax.run import report
-from arl_jax.run.building import assembly, opening
 from arl_jax.run.report import charts, page
+from arl_jax.run.setup import loading, resolving
 from arl_jax.run.storage import episodes
 from arl_jax.run.storage.folder import RunFolder
 from arl_jax.trajectory import Source
@@ -107,7 +107,7 @@ def stored(workdir, step):
 def made_up(workdir, lines, **settings):
   """A run that has only a config and metrics."""
   config = arl_jax.load_config("quickstart", settings)
-  RunFolder(workdir).write_config(assembly.resolve(config))
+  RunFolder(workdir).write_config(resolving.resolve(config))
   write_lines(workdir / "metrics.jsonl", lines)
   return workdir
 
@@ -197,7 +197,7 @@ def test_the_browser_filters_and_colours(chromium, trained):
 def test_text_stays_text_and_every_kind_of_token_is_shown(chromium, trained, copied):
   workdir = copied.rename(copied.with_name('<a href="x"><img src=x onerror=hit=1>'))
   config = RunFolder(workdir).config({})
-  encode = opening.vocabulary(config.model, workdir / "model", list).encode
+  encode = loading.vocabulary(config.model, workdir / "model", list).encode
   runs = [
     (Source.OBSERVATION, encode(MARKUP + "\u202e")),
     (Source.IMAGE, [0] * 4),

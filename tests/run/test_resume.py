@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import arl_jax
-from arl_jax.run.building import assembly
+from arl_jax.run import build
 from arl_jax.run.storage.checkpoints import Checkpoints
 from arl_jax.run.storage.folder import RunFolder
 
@@ -157,7 +157,7 @@ def test_g5_a_checkpoint_moves_between_meshes(alone, tmp_path):
   assert saved.step == STEPS + 1
   for fsdp in (1, 2):
     config = folder.config({"mesh.fsdp": fsdp, "mesh.tensor": 1})
-    abstract = assembly.assemble(config, workdir / "model")[0].layout.abstract
+    abstract = build.assemble(config, workdir / "model")[0].layout.abstract
     with Checkpoints(folder.path / "checkpoints") as checkpoints:
       state = checkpoints.restore(STEPS + 1, abstract)
     jax.tree.map(np.testing.assert_array_equal, jax.device_get(state), saved)

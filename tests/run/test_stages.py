@@ -12,7 +12,8 @@ import pytest
 import arl_jax
 from arl_jax import envs, models, testing
 from arl_jax.models import adoption, attention
-from arl_jax.run.building import assembly
+from arl_jax.run import build
+from arl_jax.run.setup import resolving
 from arl_jax.run.storage import trained
 
 pytestmark = pytest.mark.xdist_group("stages")
@@ -146,13 +147,16 @@ def test_a_reward_model_is_not_taken_for_a_process_one(folder, tmp_path):
 
 def test_an_experts_episodes_are_the_contexts_that_the_agent_will_see():
   settings = {"algo.name": "sft", "data.expert_episodes": 60, "data.batch": 60}
-  config = assembly.resolve(arl_jax.load_config(None, settings))
-  built, parts = assembly.assemble(config, None)
+  config = resolving.resolve(arl_jax.load_config(None, settings))
+  built, parts = build.assemble(config, None)
   decode = built.policy.actions.chat.vocabulary.decode
   longest = {decode(row.ids) for (row,) in built.dataset.train if len(row.ids) > 55}
   turns = ["5", "Higher.", "7", "Higher.", "8", "Higher.", "9"]
-  want = f"<|user|>{parts.env.script.preface()}You have 4 tries.<|end|>" + "".join(
-    f"<|{'user' if i % 2 else 'assistant'}|>{x}<|end|>" for i, x in enumerate(turns)
+  want = (
+    f"<|user|>{parts.setup.env.script.preface()}You have 4 tries.<|end|>"
+    + "".join(
+      f"<|{'user' if i % 2 else 'assistant'}|>{x}<|end|>" for i, x in enumerate(turns)
+    )
   )
   assert want in longest
 

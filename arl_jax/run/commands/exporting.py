@@ -8,7 +8,9 @@ from typing import Any
 from arl_jax import models
 from arl_jax.errors import UsageError
 from arl_jax.models import saving
-from arl_jax.run.building import assembly, opening
+from arl_jax.run import build
+from arl_jax.run.setup import loading
+from arl_jax.run.setup.parts import open_parts
 from arl_jax.run.storage import trained
 from arl_jax.run.storage.folder import is_run
 from arl_jax.run.system import machine
@@ -40,7 +42,9 @@ def export(
       "This run is a reward model, and an export would lack its score. Use the run "
       f"itself, as in --algo.{run.config.algo.loss}={run.folder}."
     )
-  policy = assembly.parts(run.config, run.saved).origin.policy
+  policy = open_parts(
+    run.config, build.environment(run.config), run.saved
+  ).loader.policy
   model, settings = policy.model, run.config.model
   if not isinstance(model, models.Decoder):
     raise UsageError(
@@ -48,7 +52,7 @@ def export(
       f"{settings.name}. Take its weights from the state that arl_jax.train returns."
     )
   model.stop_ids = tuple(policy.actions.chat.stop_ids)  # As it was trained.
-  from_scratch = settings.name == opening.TINY or settings.random_weights
+  from_scratch = settings.name == loading.TINY or settings.random_weights
   has_base = not (from_scratch or run.config.demos.steps or is_run(settings.name))
   weights = run.weights(model, policy.mesh)[run.config.eval.member]
   models.export(

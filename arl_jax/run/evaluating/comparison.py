@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from arl_jax.config import root as configs
 from arl_jax.errors import UsageError
-from arl_jax.run.configuration import config as configs
 from arl_jax.run.evaluating import intervals, outcomes, subjects
 from arl_jax.run.evaluating.outcomes import Outcomes
 from arl_jax.run.storage.trained import Trained
@@ -50,10 +50,10 @@ def compare(
   rows: list[dict[str, Any]] = []
   played = []
   for run in runs:
-    trials, contestants, _ = subjects.of_run(run)
-    played.append(own := trials.outcomes(contestants))
-    row = {"run": str(run.folder), "step": run.step, "seeds": len(contestants)}
-    row |= {"episodes": own.won[0].size} | outcomes.figures(own, trials.members)
+    evaluator, states, _ = subjects.of_run(run)
+    played.append(own := evaluator.outcomes(states))
+    row = {"run": str(run.folder), "step": run.step, "seeds": len(states)}
+    row |= {"episodes": own.won[0].size} | outcomes.figures(own, evaluator.members)
     if not np.array_equal(own.task[0], played[0].task[0]):
       raise UsageError(
         f"{runs[0].folder} and {run.folder} did not get the same tasks. Check that "

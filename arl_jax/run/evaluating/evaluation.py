@@ -8,14 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from arl_jax.config import root as configs
+from arl_jax.config import sources
+from arl_jax.config.root import Config
 from arl_jax.errors import UsageError
-from arl_jax.learn.fitting import Fitter
-from arl_jax.policy.menu import MenuActions
-from arl_jax.rollout.hosted import Setting
-from arl_jax.run.building import assembly
-from arl_jax.run.configuration import config as configs
-from arl_jax.run.configuration import sources
-from arl_jax.run.configuration.config import Config
+from arl_jax.run import build
 from arl_jax.run.evaluating import outcomes, subjects
 from arl_jax.run.evaluating.held_out import HeldOut
 from arl_jax.run.evaluating.subjects import Subject
@@ -118,41 +115,32 @@ def describe(result: Result) -> str:
 
 
 def _score(run: Trained) -> Result:
-  fitter, _ = assembly.assemble(run.config, run.saved)
-  assert isinstance(fitter, Fitter)
-  test, states = HeldOut(fitter), run.states(fitter.layout.abstract)
+  trainer, _ = build.assemble(run.config, run.saved)
+  test, states = HeldOut(trainer), run.states(trainer.layout.abstract)
   if not run.config.data.test_path:
-    fitter.check_resumed(states[0])  # Or some of these might have been trained on.
-  return test.figures(states) | {"examples": len(fitter.dataset.test)}
+    trainer.check_resumed(states[0])  # Or some of these might have been trained on.
+  return test.figures(states) | {"examples": len(trainer.dataset.test)}
 
 
 def _play(subject: Subject) -> Result:
   """The figures, and what they were measured on."""
-  trials, seeds = subject.trials, len(subject.contestants)
-  config, env, played = (
-    trials.config,
-    trials.parts.env,
-    trials.outcomes(subject.contestants),
-  )
-  has_split = isinstance(env, Setting) or env.test_share
-  result = outcomes.figures(played, trials.members) | {
+  evaluator, seeds = subject.evaluator, len(subject.states)
+  config, parts = evaluator.config, evaluator.parts
+  played = evaluator.outcomes(subject.states)
+  result = outcomes.figures(played, evaluator.members) | {
     "episodes": played.won[0].size,
     "distinct_tasks": len(np.unique(played.task[0])),
     "env": {"name": config.env.name, "options": config.env.options},
-    "tasks": "held out" if has_split else "fresh seeds",
     "commands": config.agent.commands,
     "temperature": config.agent.temperature,
     **{x: getattr(config.eval, x) for x in ("seed", "samples", "choose")},
     **{x: dataclasses.asdict(getattr(config, x)) for x in _CONDITIONS},
   }
-  if isinstance(env, Setting):
-    result["leaked_tasks"] = len(env.tasks.leaked(subject.stored.tasks))
-    if not isinstance(trials.parts.origin.policy.actions, MenuActions):
-      result["commands"] = "free"
-    result["won"] = "".join(map(str, played.won.ravel().astype(int)))
+  won = played.won.ravel().astype(int).tolist()
+  result |= parts.setup.test_facts(parts.loader.policy, subject.stored, won)
   if seeds > 1:
     result["by_seed"] = [
-      outcomes.figures(played.part(np.s_[i : i + 1]), trials.members)
+      outcomes.figures(played.part(np.s_[i : i + 1]), evaluator.members)
       for i in range(seeds)
     ]
   return result

@@ -9,28 +9,28 @@ import numpy as np
 
 from arl_jax import sharding
 from arl_jax.errors import UsageError
-from arl_jax.learn.fitting import Fitter
-from arl_jax.learn.state import State
+from arl_jax.learn.offline import OfflineTrainer
+from arl_jax.learn.state import TrainState
 
 
 class HeldOut:
   """The loss, and the stage's other figures, as means over those examples."""
 
-  def __init__(self, fitter: Fitter):
-    if not fitter.dataset.test:
+  def __init__(self, trainer: OfflineTrainer):
+    if not trainer.dataset.test:
       raise UsageError(
         "No example was held out. Name a file of some in --data.test_path."
       )
-    self._dataset, everywhere = fitter.dataset, sharding.named(fitter.policy.mesh)
-    self._measure = jax.jit(fitter.measure, out_shardings=everywhere)
+    self._dataset, everywhere = trainer.dataset, sharding.named(trainer.policy.mesh)
+    self._measure = jax.jit(trainer.measure, out_shardings=everywhere)
 
-  def figures(self, states: Sequence[State]) -> dict[str, Any]:
+  def figures(self, states: Sequence[TrainState]) -> dict[str, Any]:
     """The means over the seeds' states; with several, also each one's, in `by_seed`."""
     each = [self._of_seed(state) for state in states]
     means = {name: statistics.fmean(x[name] for x in each) for name in each[0]}
     return means | ({"by_seed": each} if len(each) > 1 else {})
 
-  def _of_seed(self, state: State) -> dict[str, float]:
+  def _of_seed(self, state: TrainState) -> dict[str, float]:
     batches = self._dataset.test_batches()
     parts = [jax.device_get(self._measure(state, x)) for x in batches]
     sums, count = jax.tree.map(lambda *x: np.sum(x, dtype=float), *parts)

@@ -10,20 +10,20 @@ from scipy import special
 Interval = tuple[float, float]
 
 _Z = statistics.NormalDist().inv_cdf(0.975)
-_UNSEEN = 3  # What none of n trials showed may still have a rate of 3 / n.
+_UNSEEN = 3  # What none of n evaluator showed may still have a rate of 3 / n.
 
 
-def wilson(successes: float, trials: float) -> Interval:
-  """Wilson's score interval for a rate, from independent trials.
+def wilson(successes: float, evaluator: float) -> Interval:
+  """Wilson's score interval for a rate, from independent evaluator.
 
-  It has a width even when all trials, or none, succeed.
+  It has a width even when all evaluator, or none, succeed.
 
   >>> [round(x, 4) for x in wilson(10, 10)]
   [0.7225, 1.0]
   """
   centre = successes + _Z**2 / 2
-  half = _Z * math.sqrt(successes * (trials - successes) / trials + _Z**2 / 4)
-  rate, scale = successes / trials, trials + _Z**2
+  half = _Z * math.sqrt(successes * (evaluator - successes) / evaluator + _Z**2 / 4)
+  rate, scale = successes / evaluator, evaluator + _Z**2
   # The bounds keep rounding from putting an end outside [0, 1] or past the rate.
   low, high = (centre - half) / scale, (centre + half) / scale
   return min(max(low, 0.0), rate), max(min(high, 1.0), rate)
@@ -45,16 +45,16 @@ def of_success(won: np.ndarray) -> Interval:
   """For the mean of `[seeds, tasks, repeats]` bool, where tasks and seeds are drawn.
 
   Repeats of a task are alike, so Wilson's interval gets the number of independent
-  trials that would vary as little as the tasks' rates do (Korn and Graubard, 1998).
+  evaluator that would vary as little as the tasks' rates do (Korn and Graubard, 1998).
   The spread between seeds widens it.
   """
   rates, rate = won.mean((0, 2)), float(won.mean())
-  tasks, trials = len(rates), float(len(rates))
+  tasks, evaluator = len(rates), float(len(rates))
   if tasks > 1 and 0 < rate < 1:
     spread = max(rates.var(), rate * (1 - rate) * tasks / won.size)
     worth = tasks * rate * (1 - rate) / spread * (_Z / _student(tasks)) ** 2
-    trials = max(tasks, worth)
-  low, high = wilson(rate * trials, trials)
+    evaluator = max(tasks, worth)
+  low, high = wilson(rate * evaluator, evaluator)
   seeds = _half(won.mean((1, 2)))
   return (
     max(rate - math.hypot(rate - low, seeds), 0.0),

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from scipy import stats
 
-from arl_jax.learn import voting
+from arl_jax.learn import summary
 from arl_jax.run.evaluating import intervals
 from arl_jax.trajectory import Ending, Trajectory
 
@@ -61,7 +61,7 @@ def counted(played: Trajectory, tasks: range, choose: str) -> np.ndarray:
   if choose == "all":
     return places[group]
   best = np.reshape(played.returns, places.shape).argmax(1)
-  chosen = np.asarray(voting.winner(played)) if choose == "vote" else best
+  chosen = np.asarray(summary.majority(played)[1]) if choose == "vote" else best
   return places[group, chosen[group], None]
 
 

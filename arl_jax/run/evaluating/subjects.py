@@ -7,12 +7,15 @@ from typing import Any, NamedTuple
 import jax
 
 from arl_jax import envs
+from arl_jax.config import root as configs
+from arl_jax.config.root import Config
 from arl_jax.errors import UsageError
+from arl_jax.learn.state import TrainState
 from arl_jax.models.interface import Params
-from arl_jax.run.building import assembly
-from arl_jax.run.configuration import config as configs
-from arl_jax.run.configuration.config import Config
-from arl_jax.run.evaluating.trials import Contestant, Trials
+from arl_jax.run import build
+from arl_jax.run.evaluating.evaluator import Evaluator
+from arl_jax.run.setup import resolving
+from arl_jax.run.setup.parts import open_parts
 from arl_jax.run.storage import trained
 from arl_jax.run.storage.folder import UPKEEP
 from arl_jax.run.storage.trained import Trained
@@ -23,20 +26,20 @@ class Subject(NamedTuple):
   """The test, and who takes it.
 
   Attributes:
-    trials: Under the conditions that were asked for.
-    contestants: One for each seed.
+    evaluator: Under the conditions that were asked for.
+    states: One for each seed.
     stored: The config that it was trained with.
   """
 
-  trials: Trials
-  contestants: list[Contestant]
+  evaluator: Evaluator
+  states: list[TrainState]
   stored: Config
 
 
 def open_run(workdir: str | os.PathLike[str], overrides: Mapping[str, Any]) -> Trained:
   """A run under other conditions, with its config resolved."""
   run = trained.open_run(workdir, overrides)
-  return run._replace(config=assembly.resolve(run.config))
+  return run._replace(config=resolving.resolve(run.config))
 
 
 def changes(config: Config, other: Config) -> dict[str, str]:
@@ -50,35 +53,41 @@ def changes(config: Config, other: Config) -> dict[str, str]:
 
 
 def of_run(run: Trained) -> Subject:
-  """From `open_run`. An aide that the run was not trained with is loaded by name."""
+  """From `open_run`. An auxiliary model that is new to the run is loaded by name."""
   config, stored = run.config, run.folder.config({})
-  anew = {x for x, y in config.test_aides.items() if stored.aides.get(x) != y}
-  parts = assembly.parts(config, run.saved, anew=anew, training=False)
-  _check_held_out(config, stored, parts.env)
-  trials, policy = Trials(config, parts, stored), parts.origin.policy
-  aides: dict[str, Params] = {
-    role: aide.policy.cast(
-      aide.load(jax.random.key(0))
+  anew = {x for x, y in config.test_aux_models.items() if stored.aux_models.get(x) != y}
+  parts = open_parts(
+    config, build.environment(config, training=False), run.saved, anew=anew
+  )
+  _check_held_out(config, stored, parts.setup.env)
+  evaluator, policy = Evaluator(config, parts, stored), parts.loader.policy
+  aux_models: dict[str, Params] = {
+    role: loader.policy.cast(
+      loader.load(jax.random.key(0))
       if role in anew
-      else run.weights(aide.policy.model, policy.mesh, role)[0]
+      else run.weights(loader.policy.model, policy.mesh, role)[0]
     )
-    for role, aide in parts.aides.items()
+    for role, loader in parts.aux_loaders.items()
   }
   each = run.weights(policy.model, policy.mesh)
-  return Subject(trials, [Contestant(x, aides, run.step) for x in each], stored)
+  return Subject(
+    evaluator, [TrainState.to_test(x, aux_models, run.step) for x in each], stored
+  )
 
 
 def untrained(config: Config) -> Subject:
   """The model that `model.name` names, as a run without demonstrations would start."""
   machine.prepare(config)
-  config = assembly.resolve(config)
-  parts = assembly.parts(config, None, training=False)
-  trials, contestants = Trials(config, parts, config), []
+  config = resolving.resolve(config)
+  parts = open_parts(config, build.environment(config, training=False), None)
+  evaluator, states = Evaluator(config, parts, config), []
   for seed in range(config.seed, config.seed + config.seeds):
     key = jax.random.split(jax.random.key(seed))[0]
-    aides = {role: x.policy.cast(x.load(key)) for role, x in parts.aides.items()}
-    contestants.append(Contestant(parts.origin.load(key), aides, 0))
-  return Subject(trials, contestants, config)
+    aux_models = {
+      role: x.policy.cast(x.load(key)) for role, x in parts.aux_loaders.items()
+    }
+    states.append(TrainState.to_test(parts.loader.load(key), aux_models, 0))
+  return Subject(evaluator, states, config)
 
 
 def _check_held_out(config: Config, stored: Config, env: Any) -> None:
@@ -87,7 +96,7 @@ def _check_held_out(config: Config, stored: Config, env: Any) -> None:
   if config.env.name != stored.env.name or ours == theirs:
     return
   before = envs.make(stored.env.name, **stored.env.options)
-  if isinstance(before, envs.TextEnv) and env.test_share > before.test_share:
+  if not before.hosted and env.test_share > before.test_share:
     raise UsageError(
       f"The run held out a test_share of {before.test_share}, so a larger one has "
       "tasks that it trained on. Leave --env.options.test_share out."

@@ -5,8 +5,8 @@ import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from arl_jax.config.root import Config
 from arl_jax.errors import UsageError
-from arl_jax.run.configuration.config import Config
 from arl_jax.run.evaluating import evaluation
 from arl_jax.run.storage import metrics
 from arl_jax.run.storage.checkpoints import Checkpoints

@@ -8,9 +8,9 @@ from typing import Any
 from jinja2.utils import htmlsafe_json_dumps
 
 from arl_jax.errors import UsageError
-from arl_jax.run.building import opening
 from arl_jax.run.report.rounding import short
 from arl_jax.run.report.runs import Run
+from arl_jax.run.setup import loading
 from arl_jax.run.storage import episodes
 from arl_jax.run.storage.conversation import SAID
 from arl_jax.run.storage.episodes import Record
@@ -32,7 +32,7 @@ def gather(run: Run, room: int) -> tuple[list[Record], list[str]]:
   if not (paths := episodes.files(run.folder)):
     return [], []
   try:
-    words = opening.vocabulary(run.config.model, run.folder.local / MODEL, list)
+    words = loading.vocabulary(run.config.model, run.folder.local / MODEL, list)
   except UsageError:
     return [], [f"Episodes cannot be shown without the tokenizer in {MODEL}/."]
   logged = {line["step"]: line for line in run.lines}

@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from arl_jax.run.configuration import config as configs
+from arl_jax.config import root as configs
 from arl_jax.run.report.runs import Run
 from arl_jax.run.storage import metrics
 

@@ -15,12 +15,12 @@ import orbax.checkpoint as orbax
 import orbax.checkpoint.experimental.v1 as ocp
 from etils import epath
 
+from arl_jax.config.sources import FORMAT_VERSION
 from arl_jax.errors import UsageError, first_line
-from arl_jax.learn.state import State
+from arl_jax.learn.state import TrainState
 from arl_jax.models.interface import Params
-from arl_jax.run.configuration.sources import FORMAT_VERSION
-from arl_jax.run.storage import seals
-from arl_jax.run.system import hardship, machine, memory
+from arl_jax.run.storage import checksums
+from arl_jax.run.system import machine, memory, resource_errors
 
 # Orbax's files: the mark of a finished save, and the metrics that came with it.
 _FINISHED, _METRICS = "commit_success.txt", "metrics/metrics"
@@ -70,7 +70,7 @@ class Checkpoints:
       for path in (self._folder.iterdir() if self._folder.is_dir() else ())
       # A bucket has no renaming, so an unfinished save has its last name already.
       if re.fullmatch("0|[1-9][0-9]*", path.name)
-      and (not seals.in_bucket(path) or (path / _FINISHED).exists())
+      and (not checksums.in_bucket(path) or (path / _FINISHED).exists())
     )
 
   @property
@@ -99,7 +99,7 @@ class Checkpoints:
       _tell(f"{finding} Using step {step} instead.")
     return step
 
-  def save(self, step: int, state: State, score: float) -> None:
+  def save(self, step: int, state: TrainState, score: float) -> None:
     """Writes a checkpoint. The one with the highest `score` is the best."""
     assert self._checkpointer
     self._checkpointer.save_checkpointables(
@@ -110,13 +110,13 @@ class Checkpoints:
       force=True,
     )
     if machine.is_leader():
-      seals.write(self._path(step))
+      checksums.write(self._path(step))
 
-  def restore(self, step: int, abstract: State) -> State:
+  def restore(self, step: int, abstract: TrainState) -> TrainState:
     """A whole state, laid out like `abstract`."""
     parts = self._load(step, _parts(abstract))
     training, weights = parts.pop("training"), parts.pop("weights")
-    return training.replace(**weights, aides=parts)
+    return training.replace(**weights, aux_models=parts)
 
   def restore_weights(self, step: int, like: Params, part: str = "weights") -> Params:
     """Only the policy's weights, trained and frozen alike, or those of an aide.
@@ -160,7 +160,7 @@ class Checkpoints:
   @contextlib.contextmanager
   def _explained(self, step: int) -> Iterator[None]:
     try:
-      with hardship.explained():
+      with resource_errors.explained():
         yield
     except UsageError:
       raise
@@ -187,8 +187,8 @@ class Checkpoints:
   def _damage(self, step: int, *, thorough: bool) -> str:
     """A sentence on what is wrong with a checkpoint; empty if nothing is."""
     path = self._path(step)
-    if (path / seals.SEAL).exists():
-      found = seals.damage(path, thorough=thorough)
+    if (path / checksums.CHECKSUMS).exists():
+      found = checksums.damage(path, thorough=thorough)
     else:  # A kill came between the save and its seal.
       try:
         whole = {"weights", "training"} <= {
@@ -234,11 +234,11 @@ def _tell(text: str) -> None:
     print(text, file=sys.stderr)
 
 
-def _parts(state: State) -> dict[str, Any]:
+def _parts(state: TrainState) -> dict[str, Any]:
   return {
     "weights": {"params": state.params, "frozen": state.frozen},
-    "training": state.replace(params={}, frozen={}, aides={}),
-    **state.aides,
+    "training": state.replace(params={}, frozen={}, aux_models={}),
+    **state.aux_models,
   }
 
 

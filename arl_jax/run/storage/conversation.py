@@ -6,8 +6,8 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from arl_jax.config.agent import AgentConfig
 from arl_jax.errors import UsageError
-from arl_jax.policy.config import AgentConfig
 from arl_jax.text.chat import Chat
 from arl_jax.trajectory import Source
 

@@ -6,8 +6,8 @@ import pathlib
 from collections.abc import Iterator
 from typing import Any
 
+from arl_jax.config.sources import FORMAT_VERSION
 from arl_jax.errors import UsageError
-from arl_jax.run.configuration.sources import FORMAT_VERSION
 from arl_jax.run.storage import episode_format
 from arl_jax.run.storage.folder import RunFolder
 

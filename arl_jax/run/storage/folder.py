@@ -13,11 +13,11 @@ import filelock
 from etils import epath
 
 import arl_jax
-from arl_jax import imports
+from arl_jax._utils import imports
+from arl_jax.config import root as configs
+from arl_jax.config import sources, yaml_text
+from arl_jax.config.root import Config
 from arl_jax.errors import UsageError
-from arl_jax.run.configuration import config as configs
-from arl_jax.run.configuration import sources, yaml_text
-from arl_jax.run.configuration.config import Config
 
 CONFIG, MODEL, CHECKPOINTS, DEMOS = "config.yaml", "model", "checkpoints", "demos"
 
@@ -29,7 +29,7 @@ _OF_PROCESS = ("workdir", "hosts.", "env.unsandboxed")
 UPKEEP = (
   *_OF_PROCESS,
   "mesh.",
-  "train.",
+  *(x for x in configs.FIELDS if x.startswith("train.") and x != "train.hooks"),
   "eval.",
   "model.remat",
   "model.fused_attention",

@@ -6,8 +6,8 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from arl_jax.config.root import Config
 from arl_jax.errors import UsageError
-from arl_jax.run.configuration.config import Config
 from arl_jax.run.storage.folder import RunFolder
 
 METRICS = "metrics.jsonl"

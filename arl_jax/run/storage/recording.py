@@ -7,8 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from arl_jax.policy.config import AgentConfig
-from arl_jax.run.configuration.sources import FORMAT_VERSION
+from arl_jax.config.agent import AgentConfig
+from arl_jax.config.sources import FORMAT_VERSION
 from arl_jax.run.storage import conversation
 from arl_jax.run.storage.episodes import Record
 from arl_jax.text.chat import Chat

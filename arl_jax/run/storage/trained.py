@@ -10,11 +10,12 @@ import jax
 from jax.sharding import Mesh
 
 from arl_jax import sharding
-from arl_jax.learn import judging
-from arl_jax.learn.origin import abstract_weights
-from arl_jax.learn.state import State
+from arl_jax.config.algorithm import REWARD_MODELS
+from arl_jax.config.root import Config
+from arl_jax.config.run import MeshConfig
+from arl_jax.learn.loader import abstract_weights
+from arl_jax.learn.state import TrainState
 from arl_jax.models.interface import Model, Params
-from arl_jax.run.configuration.config import Config, MeshConfig
 from arl_jax.run.storage import folder as folders
 from arl_jax.run.storage.checkpoints import Checkpoints
 from arl_jax.run.storage.folder import RunFolder
@@ -53,7 +54,7 @@ class Trained(NamedTuple):
 
   def weights(self, model: Model, mesh: Mesh, part: str = "weights") -> list[Params]:
     """For each seed, the weights of the policy, or of the aide with this role."""
-    critic = self.config.algo.has_critic if part == "weights" else part in judging.ROLES
+    critic = self.config.algo.has_critic if part == "weights" else part in REWARD_MODELS
     like = abstract_weights(model, mesh, critic)
     saved = _checkpoints(self.folder)
     return self._members(lambda x: saved.restore_weights(self.step, x, part), like)
@@ -67,7 +68,7 @@ class Trained(NamedTuple):
       lambda x, y: jax.device_put(x[member], y.sharding), stored, like
     )
 
-  def states(self, abstract: State) -> list[State]:
+  def states(self, abstract: TrainState) -> list[TrainState]:
     """For each seed, the whole state."""
     saved = _checkpoints(self.folder)
     return self._members(lambda x: saved.restore(self.step, x), abstract)

@@ -11,8 +11,8 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
+from arl_jax.config.root import Config
 from arl_jax.errors import UsageError, first_line
-from arl_jax.run.configuration.config import Config
 
 
 def prepare(config: Config) -> None:

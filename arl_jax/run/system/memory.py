@@ -11,8 +11,8 @@ import jax
 import psutil
 
 from arl_jax.errors import UsageError
-from arl_jax.learn.state import State
-from arl_jax.run.system import hardship
+from arl_jax.learn.state import TrainState
+from arl_jax.run.system import resource_errors
 
 # A container's limit, under version 2 and version 1 of cgroups.
 _LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
@@ -26,11 +26,11 @@ def on_device(arrays: Any) -> int:
   )
 
 
-def in_loading(state: State) -> int:
+def in_loading(state: TrainState) -> int:
   """The bytes of the float32 weights that a device makes the first state from."""
   return sum(
     on_device(x) * 4 // x.dtype.itemsize
-    for x in jax.tree.leaves((state.weights, state.aides))
+    for x in jax.tree.leaves((state.weights, state.aux_models))
   )
 
 
@@ -42,7 +42,7 @@ def check(what: str, each: int, arrays: Any) -> None:
   if (needed := each * len(devices)) > (free := available()):
     raise UsageError(
       f"{what} needs {needed / 2**30:.1f} GiB of memory, and {free / 2**30:.1f} GiB "
-      f"are free. {hardship.LESS_MEMORY}"
+      f"are free. {resource_errors.LESS_MEMORY}"
     )
 
 

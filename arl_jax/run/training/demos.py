@@ -2,14 +2,19 @@
 
 import dataclasses
 
-from arl_jax.abilities import OpponentConfig, SearchConfig, SelfTrainingConfig
-from arl_jax.data.config import DataConfig
-from arl_jax.learn.algorithm import Algorithm
-from arl_jax.learn.curriculum import Curriculum
-from arl_jax.learn.optimizer import Optimizer
-from arl_jax.run.configuration.config import Config, DemosConfig, EvalConfig
+from arl_jax.config.algorithm import Algorithm
+from arl_jax.config.data import DataConfig, DemosConfig
+from arl_jax.config.env import RewardConfig
+from arl_jax.config.features import (
+  CurriculumConfig,
+  OpponentConfig,
+  SearchConfig,
+  SelfTrainingConfig,
+)
+from arl_jax.config.optimizer import OptimizerConfig
+from arl_jax.config.root import Config
+from arl_jax.config.run import EvalConfig
 from arl_jax.run.storage.folder import DEMOS
-from arl_jax.wrapping import RewardConfig
 
 _WARMUP_SHARE = 0.05
 _FINAL_FRACTION = 0.05
@@ -24,7 +29,7 @@ def stage(config: Config) -> Config:
     workdir=_folder(config),
     seeds=1,
     demos=DemosConfig(),
-    curriculum=Curriculum(),
+    curriculum=CurriculumConfig(),
     reward=RewardConfig(),
     search=SearchConfig(),
     self_training=SelfTrainingConfig(propose=config.self_training.propose),
@@ -38,7 +43,7 @@ def stage(config: Config) -> Config:
       test_share=0,
       max_tokens=2**31,
     ),
-    optim=Optimizer(
+    optim=OptimizerConfig(
       name=demos.optimizer,
       learning_rate=demos.learning_rate,
       schedule="linear",
@@ -47,7 +52,9 @@ def stage(config: Config) -> Config:
       final_fraction=_FINAL_FRACTION,
       b2=0.99,
     ),
-    train=dataclasses.replace(config.train, steps=demos.steps, keep_checkpoints=1),
+    train=dataclasses.replace(
+      config.train, steps=demos.steps, keep_checkpoints=1, hooks=()
+    ),
     eval=EvalConfig(play=True),
   )
 

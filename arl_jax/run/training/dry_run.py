@@ -2,22 +2,22 @@
 
 import jax
 
-from arl_jax.run.building import assembly
-from arl_jax.run.configuration.config import Config
+from arl_jax.config.root import Config
+from arl_jax.run import build
 from arl_jax.run.system.memory import in_loading, on_device
-from arl_jax.run.training.program import Program
+from arl_jax.run.training.jitted_step import JittedStep
 
 
 def memory(config: Config) -> dict[str, int]:
   """Bytes on one device, by use. It compiles the step, but reads no weights."""
-  program = Program(assembly.build(config), config)
+  program = JittedStep(build.build(config), config)
   state = program.abstract
   needs = program.step.lower(state, *program.inputs(0)).compile().memory_analysis()
   return {
     "trained weights": on_device(state.params),
     "frozen weights": on_device(state.frozen),
     "reference weights": on_device(state.reference),
-    "teacher, reward models, replay": on_device((state.aides, state.carried)),
+    "teacher, reward models, replay": on_device((state.aux_models, state.carried)),
     "optimizer state": on_device(state.opt_state),
     "gradients, cache, activations": needs.temp_size_in_bytes,
     "float32 copy, only while loading": in_loading(state),

@@ -11,27 +11,28 @@ from collections.abc import Iterable
 import jax
 import numpy as np
 
+from arl_jax.config.methods import METHODS
+from arl_jax.config.root import Config
 from arl_jax.errors import UsageError
-from arl_jax.learn.descent import Descent
-from arl_jax.learn.methods import METHODS
-from arl_jax.learn.state import State
-from arl_jax.run.building import assembly
-from arl_jax.run.configuration.config import Config
+from arl_jax.learn.state import TrainState
+from arl_jax.learn.trainer import Trainer
+from arl_jax.run import build
 from arl_jax.run.evaluating.scheduled import Scheduled
+from arl_jax.run.setup import resolving
 from arl_jax.run.storage import folder as folders
 from arl_jax.run.storage import metrics
 from arl_jax.run.storage.checkpoints import Checkpoints
 from arl_jax.run.storage.folder import RunFolder
-from arl_jax.run.system import hardship, machine, memory, signals
+from arl_jax.run.system import machine, memory, resource_errors, signals
 from arl_jax.run.training import demos, writers
-from arl_jax.run.training.program import Program, steps_done
+from arl_jax.run.training.jitted_step import JittedStep, steps_done
 from arl_jax.run.training.reporter import Reporter, say
 
 # A checkpoint is ranked by the mean headline metric of this many steps before it.
 _RANKING_STEPS = 10
 
 
-def train(config: Config) -> State:
+def train(config: Config) -> TrainState:
   """Trains up to `config.train.steps` in `config.workdir`, resuming any run there.
 
   On Ctrl-C or SIGTERM it ends the step and saves, and then lets the signal act.
@@ -47,13 +48,13 @@ def train(config: Config) -> State:
   writers.check(config)
   folder = RunFolder(config.workdir)
   lock = folder.locked() if machine.is_leader() else contextlib.nullcontext()
-  with hardship.explained(), lock:
+  with resource_errors.explained(), lock:
     return _train(config, folder)
 
 
-def _train(config: Config, folder: RunFolder) -> State:
+def _train(config: Config, folder: RunFolder) -> TrainState:
   stored = folder.stored()
-  config = assembly.resolve(folders.keep_stored_dtype(config, stored))
+  config = resolving.resolve(folders.keep_stored_dtype(config, stored))
   resumes = bool(Checkpoints(folder.path / folders.CHECKPOINTS).steps)
   if resumes and stored is None:
     raise UsageError(
@@ -67,16 +68,16 @@ def _train(config: Config, folder: RunFolder) -> State:
     fixed = ["rollout.choices"] * bool(config.algo.replay_groups)  # Its buffer's width.
     folder.check_same(config, tuple(x for x in folders.UPKEEP if x not in fixed))
   saved = folder.local / folders.MODEL
-  learner, parts = assembly.assemble(config, saved if resumes else None)
+  trainer, parts = build.assemble(config, saved if resumes else None)
   if not resumes:
-    one = learner.layout.abstract
+    one = trainer.layout.abstract
     needed = config.seeds * memory.on_device(one) + memory.in_loading(one)
     memory.check("Loading the model, with its optimizer,", needed, one)
   if config.demos.steps and not resumes:
     train(demos.stage(config))
     machine.largest(0)  # Waits until the leader has written that run's files.
-    learner, parts = assembly.assemble(demos.after(config), None)
-  program = Program(learner, config)
+    trainer, parts = build.assemble(demos.after(config), None)
+  program = JittedStep(trainer, config)
   leader = machine.is_leader()
   tell = say if leader else lambda _: None
 
@@ -84,12 +85,12 @@ def _train(config: Config, folder: RunFolder) -> State:
     checkpoints = stack.enter_context(
       Checkpoints(folder.path / folders.CHECKPOINTS, keep=config.train.keep_checkpoints)
     )
-    stack.callback(learner.close)
-    scheduled = Scheduled(config, parts, learner) if config.eval.every else None
-    tell("\n".join([_introduction(config, learner), *learner.notes()]))
+    stack.callback(trainer.close)
+    scheduled = Scheduled(config, parts, trainer) if config.eval.every else None
+    tell("\n".join([_introduction(config, trainer), *trainer.notes()]))
     if (latest := checkpoints.latest) is not None:
       state = checkpoints.restore(latest, program.abstract)
-      learner.check_resumed(state)
+      trainer.check_resumed(state)
       if steps_done(state) >= config.train.steps:
         tell(
           f"{folder} is at step {steps_done(state)}. Raise --train.steps to train on."
@@ -105,7 +106,7 @@ def _train(config: Config, folder: RunFolder) -> State:
       folder.write_config(config)  # First, as it marks all the rest as a run's.
       if not resumes:
         parts.save(saved)
-      chat = learner.policy.actions.chat
+      chat = trainer.policy.actions.chat
       reporter = Reporter(folder, config, chat, steps_done(state))
     with signals.deferred() as received:
       recent = collections.deque(
@@ -133,14 +134,14 @@ def _train(config: Config, folder: RunFolder) -> State:
 
 def _run(
   config: Config,
-  program: Program,
-  state: State,
+  program: JittedStep,
+  state: TrainState,
   recent: collections.deque[metrics.Line],
   checkpoints: Checkpoints,
   reporter: Reporter | None,
   received: list[int],
   scheduled: Scheduled | None,
-) -> State:
+) -> TrainState:
   """Steps and saves, until the last step or a signal to any of the processes."""
   step, every = steps_done(state), config.train.checkpoint_every
   compiled = {}  # By the inputs' shapes, of which a hosted batch has a few.
@@ -198,8 +199,8 @@ def _score(config: Config, lines: Iterable[metrics.Line]) -> float:
   return statistics.fmean(values) * (-1 if name == "loss" else 1)
 
 
-def _introduction(config: Config, learner: Descent) -> str:
-  state, mesh, algo = learner.layout.abstract, learner.policy.mesh, config.algo
+def _introduction(config: Config, trainer: Trainer) -> str:
+  state, mesh, algo = trainer.layout.abstract, trainer.policy.mesh, config.algo
   trained, total = (
     sum(x.size for x in jax.tree.leaves(tree)) for tree in (state.params, state.weights)
   )
@@ -214,6 +215,6 @@ def _introduction(config: Config, learner: Descent) -> str:
   return (
     f"Training {config.model.name} ({size}) on {config.data.path or config.env.name} "
     f"with {method}, in {config.model.dtype}.\n"
-    f"A step {learner.describe()}{seeds}, on {mesh.size} x "
+    f"A step {trainer.describe()}{seeds}, on {mesh.size} x "
     f"{mesh.devices.flat[0].device_kind}, mesh {mesh.devices.shape}."
   )

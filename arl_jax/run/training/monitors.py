@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from arl_jax.run.configuration.config import Config
+from arl_jax.config.root import Config
 from arl_jax.run.storage.metrics import Line
 
 _WINDOW = 10  # Steps.
@@ -245,7 +245,7 @@ def _logprob_gap(run: _History) -> str:
     if dtype == "float32"
     else "Try --model.dtype=float32, or a lower --optim.learning_rate."
   )
-  return f"logprob_gap {seen}: sampler and learner disagree beyond rounding. {fix}"
+  return f"logprob_gap {seen}: sampler and trainer disagree beyond rounding. {fix}"
 
 
 # Each check gives a message or nothing, and must give one for so many windows in a row.

@@ -7,7 +7,7 @@ import sys
 
 import tqdm
 
-from arl_jax.run.configuration.config import Config
+from arl_jax.config.root import Config
 from arl_jax.run.storage import episodes, metrics, recording, transcripts
 from arl_jax.run.storage.folder import RunFolder
 from arl_jax.run.storage.metrics import Line

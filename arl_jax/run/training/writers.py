@@ -11,10 +11,10 @@ from typing import Protocol
 from tensorboardX import event_file_writer, summary
 from tensorboardX.proto import event_pb2
 
-from arl_jax import imports
+from arl_jax._utils import imports
+from arl_jax.config import root as configs
+from arl_jax.config.root import Config
 from arl_jax.errors import UsageError, first_line
-from arl_jax.run.configuration import config as configs
-from arl_jax.run.configuration.config import Config
 from arl_jax.run.storage.folder import RunFolder
 from arl_jax.run.storage.metrics import METRICS, Line
 

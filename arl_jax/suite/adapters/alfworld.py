@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from arl_jax import imports
+from arl_jax._utils import imports
 from arl_jax.data import records
 from arl_jax.errors import InfrastructureError, UsageError, check_at_least, unknown
 from arl_jax.hosted.base import HostedEnv, Step, Task

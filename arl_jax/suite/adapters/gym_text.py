@@ -7,10 +7,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 from unittest import mock
 
-from arl_jax import imports
+from arl_jax._utils import imports
+from arl_jax._utils.strings import without_middle
 from arl_jax.errors import UsageError, check_at_least, unknown
 from arl_jax.hosted.base import Step, Task, column
-from arl_jax.strings import without_middle
 from arl_jax.suite.adapters import shared
 
 # These run the model's text as code, outside the sandbox.

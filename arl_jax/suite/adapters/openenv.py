@@ -6,10 +6,10 @@ import urllib.parse
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from arl_jax import imports
+from arl_jax._utils import imports
+from arl_jax._utils.strings import without_middle
 from arl_jax.errors import InfrastructureError, UsageError, check_at_least, unknown
 from arl_jax.hosted.base import Step, Task
-from arl_jax.strings import without_middle
 from arl_jax.suite.adapters import shared
 
 _SCHEMES = {"http": "ws", "https": "wss", "ws": "ws", "wss": "wss"}

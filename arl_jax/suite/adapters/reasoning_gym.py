@@ -7,7 +7,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from arl_jax import imports, sandbox
+from arl_jax import sandbox
+from arl_jax._utils import imports
 from arl_jax.errors import InfrastructureError, UsageError, unknown
 from arl_jax.hosted.base import HostedEnv, Step, Task
 from arl_jax.suite.adapters import shared

@@ -11,10 +11,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 from unittest import mock
 
-from arl_jax import imports
+from arl_jax._utils import imports
+from arl_jax._utils.strings import without_middle
 from arl_jax.errors import InfrastructureError, UsageError, check_at_least, unknown
 from arl_jax.hosted.base import HostedEnv, Step, Task
-from arl_jax.strings import without_middle
 from arl_jax.suite.adapters import shared
 
 _RULES = (

@@ -10,10 +10,10 @@ import zlib
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from arl_jax import imports
+from arl_jax._utils import imports
+from arl_jax._utils.strings import without_middle
 from arl_jax.errors import UsageError, check_at_least, check_range, unknown
 from arl_jax.hosted.base import HostedEnv, Step, Task, column
-from arl_jax.strings import without_middle
 from arl_jax.suite.adapters import shared
 
 if TYPE_CHECKING:

@@ -10,10 +10,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from arl_jax import sandbox
+from arl_jax._utils.strings import without_end
 from arl_jax.errors import UsageError, check_at_least
 from arl_jax.graders import code as grader
 from arl_jax.hosted.base import HostedEnv, Step, Task, column
-from arl_jax.strings import without_end
 
 _FENCE = re.compile(r"^[^`\n]*```[\w ]*\r?\n(.*?)(?:```|\Z)", re.DOTALL | re.MULTILINE)
 _MAX_CODE = 100_000

@@ -6,7 +6,8 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from arl_jax import graders, imports, sandbox
+from arl_jax import graders, sandbox
+from arl_jax._utils import imports
 from arl_jax.errors import UsageError, unknown
 from arl_jax.hosted.base import Task
 

@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from arl_jax import strings
+from arl_jax._utils import strings
 from arl_jax.errors import InfrastructureError, UsageError, check_range, unknown
 from arl_jax.graders.sql import Database, QueryError, Result, tokens, unfenced
 from arl_jax.hosted.base import HostedEnv, Step, Task, column

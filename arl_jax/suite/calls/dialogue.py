@@ -5,9 +5,9 @@ import logging
 from collections.abc import Mapping, Sequence
 
 from arl_jax import consult
+from arl_jax._utils.strings import without_middle
 from arl_jax.errors import UsageError, check_at_least
 from arl_jax.hosted.base import Step, Task
-from arl_jax.strings import without_middle
 from arl_jax.suite.calls import withholding
 from arl_jax.suite.calls.function_calls import FunctionCalls
 

@@ -5,7 +5,8 @@ import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from arl_jax import imports, sandbox, strings
+from arl_jax import sandbox
+from arl_jax._utils import imports, strings
 from arl_jax.data import records
 from arl_jax.errors import InfrastructureError, UsageError, check_range, located
 from arl_jax.hosted.base import HostedEnv, Step, Task, column

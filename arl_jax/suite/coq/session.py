@@ -8,8 +8,8 @@ from xml.etree import ElementTree
 from xml.sax.saxutils import escape
 
 from arl_jax import sandbox
+from arl_jax._utils.strings import shared_start
 from arl_jax.errors import InfrastructureError
-from arl_jax.strings import shared_start
 
 _FLAGS = ("-q", "-main-channel", "stdfds", "-async-proofs", "off")
 _LIMITS = sandbox.Limits(memory=2**31)

@@ -10,7 +10,7 @@ import runpy
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from arl_jax import imports
+from arl_jax._utils import imports
 from arl_jax.errors import InfrastructureError, UsageError, check_range, unknown
 from arl_jax.hosted.base import HostedEnv, Step, Task, column
 from arl_jax.suite.miniwob.browser import Browser

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from arl_jax.strings import without_end
+from arl_jax._utils.strings import without_end
 
 MAX_CHARACTERS = 1500
 MAX_COMMANDS = 300

@@ -9,7 +9,8 @@ import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from arl_jax import imports, sandbox
+from arl_jax import sandbox
+from arl_jax._utils import imports
 from arl_jax.errors import InfrastructureError, UsageError, check_at_least
 from arl_jax.hosted.base import HostedEnv, Step, Task, column
 from arl_jax.sandbox.commands import shorten

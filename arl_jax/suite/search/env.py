@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from arl_jax import imports, strings
+from arl_jax._utils import imports, strings
 from arl_jax.errors import UsageError, check_range, unknown
 from arl_jax.graders.text import exact_match, f1
 from arl_jax.hosted.base import HostedEnv, Step, Task, column

@@ -1,0 +1,1 @@
+"""All settings, and how YAML files and flags become a `Config`. It imports no JAX."""

@@ -1,0 +1,171 @@
+"""The one config. Each field is a YAML key and a dotted flag."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from arl_jax.config.agent import AgentConfig
+from arl_jax.config.algorithm import Algorithm
+from arl_jax.config.base import Settings, setting
+from arl_jax.config.data import DataConfig, DemosConfig, TasksConfig
+from arl_jax.config.env import EnvConfig, PerturbConfig, RewardConfig
+from arl_jax.config.features import (
+  CurriculumConfig,
+  MemoryConfig,
+  OpponentConfig,
+  ReflectionConfig,
+  SearchConfig,
+  SelfTrainingConfig,
+  VisionConfig,
+)
+from arl_jax.config.model import ModelConfig
+from arl_jax.config.optimizer import OptimizerConfig
+from arl_jax.config.rollout import RolloutConfig
+from arl_jax.config.run import (
+  MAX_SEED,
+  EvalConfig,
+  HostsConfig,
+  MeshConfig,
+  TrainConfig,
+)
+from arl_jax.errors import UsageError
+
+# These see only whole returns, or compare returns from one and the same state.
+_BLIND_TO_PROGRESS = (
+  "reinforce",
+  "rloo",
+  "grpo",
+  "gigpo",
+  "forks",
+  "constant",
+  "teacher",
+)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Config(Settings):
+  """Everything about a run."""
+
+  workdir: str = setting("", "The run's folder.")
+  seed: int = setting(0, "Of the weights and all episodes.", least=0, most=MAX_SEED)
+  seeds: int = setting(
+    1, "Trains so many seeds at once, from `seed` on.", least=1, most=1024
+  )
+  model: ModelConfig = dataclasses.field(default_factory=ModelConfig)
+  env: EnvConfig = dataclasses.field(default_factory=EnvConfig)
+  tasks: TasksConfig = dataclasses.field(default_factory=TasksConfig)
+  reward: RewardConfig = dataclasses.field(default_factory=RewardConfig)
+  perturb: PerturbConfig = dataclasses.field(default_factory=PerturbConfig)
+  curriculum: CurriculumConfig = dataclasses.field(default_factory=CurriculumConfig)
+  demos: DemosConfig = dataclasses.field(default_factory=DemosConfig)
+  agent: AgentConfig = dataclasses.field(default_factory=AgentConfig)
+  search: SearchConfig = dataclasses.field(default_factory=SearchConfig)
+  memory: MemoryConfig = dataclasses.field(default_factory=MemoryConfig)
+  reflection: ReflectionConfig = dataclasses.field(default_factory=ReflectionConfig)
+  self_training: SelfTrainingConfig = dataclasses.field(
+    default_factory=SelfTrainingConfig
+  )
+  opponent: OpponentConfig = dataclasses.field(default_factory=OpponentConfig)
+  vision: VisionConfig = dataclasses.field(default_factory=VisionConfig)
+  rollout: RolloutConfig = dataclasses.field(default_factory=RolloutConfig)
+  data: DataConfig = dataclasses.field(default_factory=DataConfig)
+  algo: Algorithm = dataclasses.field(default_factory=Algorithm)
+  optim: OptimizerConfig = dataclasses.field(default_factory=OptimizerConfig)
+  mesh: MeshConfig = dataclasses.field(default_factory=MeshConfig)
+  hosts: HostsConfig = dataclasses.field(default_factory=HostsConfig)
+  train: TrainConfig = dataclasses.field(default_factory=TrainConfig)
+  eval: EvalConfig = dataclasses.field(default_factory=EvalConfig)
+
+  def __post_init__(self) -> None:
+    super().__post_init__()
+    if self.seed + self.seeds - 1 > MAX_SEED:
+      raise UsageError(f"The last seed must be at most {MAX_SEED}. Lower --seed.")
+    if self.eval.member >= self.seeds:
+      raise UsageError(f"eval.member must be below seeds ({self.seeds}).")
+    data, algo = self.data, self.algo
+    if self.demos.steps and ":" in self.model.name:
+      raise UsageError("demos.steps needs the built-in decoder. Set --demos.steps=0.")
+    if self.reward.progress and algo.estimator in _BLIND_TO_PROGRESS:
+      raise UsageError(
+        f"reward.progress cancels out under the estimator {algo.estimator}. Leave it "
+        "out, or use --algo.name=ppo or --algo.estimator=turn_returns."
+      )
+    if self.reward.progress and self.rollout.context and not algo.bootstraps:
+      raise UsageError(
+        "With no critic, reward.progress would pay for being cut at rollout.context. "
+        "Leave one of them out, or use --algo.name=ppo."
+      )
+    if algo.is_offline and not (data.path or data.expert_episodes):
+      raise UsageError(f"{algo.loss} learns from examples. Name a file in --data.path.")
+    if algo.is_offline and (self.demos.steps or self.curriculum != CurriculumConfig()):
+      raise UsageError(
+        f"{algo.loss} plays nothing, so it takes neither demos.steps nor a curriculum. "
+        "Leave those out, or set --demos.steps=0."
+      )
+    if algo.is_offline and self.train.hooks:
+      raise UsageError(
+        f"{algo.loss} plays nothing, and calls no train.hooks. Leave them out."
+      )
+    if data.expert_episodes and algo.loss != "sft":
+      raise UsageError("data.expert_episodes is for --algo.name=sft.")
+    if data.path and not algo.is_offline:
+      raise UsageError(
+        f"{algo.name} plays an environment, and reads no data.path. Give a hosted "
+        "one's tasks in --tasks.path, or choose an offline stage, such as "
+        "--algo.name=sft."
+      )
+
+  @property
+  def aux_models(self) -> dict[str, str]:
+    """The other models that a step consults, by role."""
+    return self.algo.aux_models | ({} if self.algo.is_offline else self.test_aux_models)
+
+  @property
+  def test_aux_models(self) -> dict[str, str]:
+    """Those that a test episode needs."""
+    named = self.algo.aux_models | {"teacher": "", "opponent": self.opponent.model}
+    return {role: name for role, name in named.items() if name}
+
+
+def _leaves(section: Any) -> Iterator[tuple[str, dataclasses.Field[Any]]]:
+  for field in dataclasses.fields(section):
+    if field.metadata:
+      yield section.prefix + field.name, field
+    else:
+      yield from _leaves(field.type)
+
+
+FIELDS = dict(_leaves(Config))
+"""Every field, by its dotted name."""
+
+SECTIONS: dict[str, Any] = {
+  field.name: field.type for field in dataclasses.fields(Config) if not field.metadata
+}
+
+
+def flatten(config: Config) -> dict[str, Any]:
+  """The config's values by dotted name."""
+  values = {}
+  for name in FIELDS:
+    section, _, field = name.rpartition(".")
+    values[name] = getattr(getattr(config, section) if section else config, field)
+  return values
+
+
+def nest(values: Mapping[str, Any]) -> dict[str, Any]:
+  """Values by dotted name, as a dict of sections."""
+  nested: dict[str, Any] = {}
+  for name, value in values.items():
+    section, _, field = name.rpartition(".")
+    (nested.setdefault(section, {}) if section else nested)[field] = value
+  return nested
+
+
+def unflatten(values: Mapping[str, Any]) -> Config:
+  """A config with these values, and defaults for the rest."""
+  return Config(
+    **{
+      name: SECTIONS[name](**value) if name in SECTIONS else value
+      for name, value in nest(values).items()
+    }
+  )

@@ -1,1 +1,0 @@
-"""Compiled environments that are made from another one."""

@@ -1,0 +1,1 @@
+"""Optional features. Each plugs in through a seam, and `run.build` attaches it."""

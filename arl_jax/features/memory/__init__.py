@@ -1,0 +1,1 @@
+"""Forgetting, latent memory, and a keyed store that the agent manages."""

@@ -1,0 +1,1 @@
+"""Tree search over turns, and imitation of what it finds."""

@@ -1,0 +1,1 @@
+"""Training with no given tasks, or with no given answers."""

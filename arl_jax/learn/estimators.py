@@ -1,0 +1,139 @@
+"""Turns a batch's rewards into an advantage for each sampled token."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from arl_jax import advantages
+from arl_jax._utils import imports
+from arl_jax.config.algorithm import Algorithm
+from arl_jax.errors import UsageError
+from arl_jax.trajectory import Rows, Trajectory
+
+
+class Advantages(NamedTuple):
+  """What an estimator says about each token. All are `[R, T]`.
+
+  Attributes:
+    advantages: Of the sampled tokens; 0 elsewhere.
+    value_targets: What the critic should have said, where `valued`.
+    valued: Bool, where the critic is trained.
+  """
+
+  advantages: jax.Array
+  value_targets: jax.Array
+  valued: jax.Array
+
+
+Estimator = Callable[[Algorithm, Trajectory, jax.Array], jax.Array | Advantages]
+"""Takes a batch with one row for each episode, and the `[N, T]` rewards of its tokens.
+
+Returns a number for each episode or for each token, or else whole `Advantages`.
+"""
+
+
+def estimate(
+  algorithm: Algorithm,
+  trajectory: Trajectory,
+  estimator: Estimator,
+  kl_reward: jax.Array | None = None,
+) -> Advantages:
+  """The advantages of the sampled tokens. `kl_reward` is an `[R, T]` further reward."""
+  shape, trajectory = trajectory.rows.tokens.ids.shape, _one_row_each(trajectory)
+  mask, rewards = trajectory.rows.tokens.sampled, token_rewards(trajectory)
+  if kl_reward is not None:
+    kl_reward = jnp.where(mask, kl_reward.reshape(mask.shape), 0.0)
+    rewards += kl_reward
+    trajectory = trajectory.with_rewards(kl=trajectory.sum_by_turn(kl_reward))
+  result = estimator(algorithm, trajectory, rewards)
+  if not isinstance(result, Advantages):
+    by_token = result if result.ndim == 2 else result[trajectory.rows.episode, None]
+    valued = mask & algorithm.critic
+    returns = jax.lax.cumsum(rewards, 1, reverse=True) if algorithm.critic else 0 * mask
+    result = Advantages(by_token, jnp.float32(returns), valued)
+  # These two standardise within each group themselves.
+  whiten = algorithm.normalize and algorithm.estimator not in ("grpo", "gigpo")
+  result = result._replace(advantages=masked(result.advantages, mask, whiten))
+  return jax.tree.map(lambda x: x.reshape(shape), result)
+
+
+def masked(values: jax.Array, mask: jax.Array, whiten: bool) -> jax.Array:
+  """Advantages that are 0 off the mask, and if asked, standardised over the batch."""
+  values = jnp.where(mask, values, 0.0)
+  # With no discount this only standardises, and leaves a tie at exactly 0.
+  return advantages.reinforce_pp(values, mask, gamma=0.0) if whiten else values
+
+
+def token_rewards(trajectory: Trajectory) -> jax.Array:
+  """`[R, T]`: each turn's reward, on the last token sampled up to that turn."""
+  tokens = trajectory.rows.tokens
+  size = tokens.ids.shape[1]
+
+  def place(rewards: jax.Array, turn: jax.Array, sampled: jax.Array) -> jax.Array:
+    slots = jnp.where(sampled, jnp.arange(size), -1)
+    last = jax.lax.cummax(jnp.full(len(rewards), -1).at[turn].max(slots))
+    return jnp.zeros(size).at[last].add(jnp.where(last >= 0, rewards, 0.0))
+
+  rewards = trajectory.turns.reward[trajectory.rows.episode]
+  return jax.vmap(place)(rewards, tokens.turn, tokens.sampled)
+
+
+def _one_row_each(trajectory: Trajectory) -> Trajectory:
+  """Lays each episode's rows end to end, so that credit flows from one to the next.
+
+  An episode that does not count gets a group of its own, and so joins no baseline.
+  """
+  rows, episodes = trajectory.rows, trajectory.episodes
+  number = jnp.arange(count := len(episodes.group))
+  if len(rows.length) > count:
+    tokens = jax.tree.map(lambda x: x.reshape(count, -1, *x.shape[2:]), rows.tokens)
+    length = jnp.full(count, tokens.ids.shape[1])
+    rows = Rows(tokens, length, number, rows.bootstrap.reshape(count, -1).sum(1))
+  group = jnp.where(episodes.counted, episodes.group, -2 - number)
+  episodes = dataclasses.replace(episodes, group=group)
+  return dataclasses.replace(trajectory, rows=rows, episodes=episodes)
+
+
+def grpo(algorithm: Algorithm, batch: Trajectory, _: jax.Array) -> jax.Array:
+  """Each return, against the mean and the deviation of its group."""
+  return advantages.grpo(
+    batch.returns, batch.episodes.group, normalize_std=algorithm.normalize
+  )
+
+
+def rloo(algorithm: Algorithm, batch: Trajectory, _: jax.Array) -> jax.Array:
+  """Each return, against the mean of the others in its group."""
+  return advantages.rloo(batch.returns, batch.episodes.group)
+
+
+def reinforce(algorithm: Algorithm, batch: Trajectory, _: jax.Array) -> jax.Array:
+  """Each return, against the mean of all other episodes, whatever their task."""
+  if len(batch.returns) == 1:
+    return batch.returns
+  return advantages.rloo(batch.returns, batch.episodes.counted.astype(jnp.int32))
+
+
+def constant(algorithm: Algorithm, batch: Trajectory, _: jax.Array) -> jax.Array:
+  """1 for every episode, which makes the policy gradient supervised learning."""
+  return jnp.ones_like(batch.returns)
+
+
+def plugged_in(
+  algorithm: Algorithm, batch: Trajectory, rewards: jax.Array
+) -> jax.Array:
+  """What the user's `module:function` returns."""
+  estimator = imports.function(algorithm.estimator, "trajectory")
+  result = jnp.asarray(estimator(batch), jnp.float32)
+  if result.shape not in (batch.returns.shape, rewards.shape):
+    raise UsageError(
+      f"{algorithm.estimator} returned the shape {result.shape}. Return one number for "
+      f"each episode, {batch.returns.shape}, or token, {rewards.shape}; "
+      "trajectory.on_tokens spreads numbers by turn."
+    )
+  return result
+
+
+BY_EPISODE = {x.__name__: x for x in (grpo, rloo, reinforce, constant)}

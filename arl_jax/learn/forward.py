@@ -1,0 +1,322 @@
+"""The learner's pass over recorded rows: log-probabilities, and gradients of a loss.
+
+Each prefix is computed once; its rows' live tokens then go through the model in packed
+micro-batches, and what they owe the prefix is summed and sent back through it once.
+Memory depends on the micro-batch, not on the batch.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from arl_jax import sharding
+from arl_jax.learn import chunked
+from arl_jax.learn.microbatches import MicrobatchPlan, PrefixView, pick
+from arl_jax.learn.packing import Slots
+from arl_jax.models import attention
+from arl_jax.models.attention import KeyValues
+from arl_jax.models.interface import Attend, Params
+from arl_jax.sampling import vectors
+from arl_jax.sampling.policy import Policy
+from arl_jax.trajectory import Prefixes, Source, Tokens
+
+_LARGE_GRADIENT = 2**24
+# Each micro-batch's loss looks at every row of its chunk, so chunks must stay small.
+_PASSES_IN_CHUNK = 4
+
+
+class Scores(NamedTuple):
+  """The policy's view of each chosen token: `[rows, T]` float32, 0 elsewhere."""
+
+  log_prob: jax.Array
+  entropy: jax.Array
+  value: jax.Array
+
+
+Loss = Callable[[Scores, Any, jax.Array], tuple[jax.Array, Any]]
+"""`loss(scores, targets, mask)`: the masked tokens' part of a loss, and sums to report.
+
+The mask selects whole rows' chosen tokens. A sum is a scalar, or else a `[rows, T]`
+array that is 0 off the mask.
+"""
+
+
+class _Chunk(NamedTuple):
+  """A few prefixes of each shard, with their rows; shards lie end to end on axis 0."""
+
+  prefixes: Prefixes
+  tokens: Tokens
+  targets: Any
+
+
+@dataclasses.dataclass(frozen=True)
+class PackedForward:
+  """Scores batches with a policy.
+
+  Attributes:
+    policy: The agent.
+    microbatch_tokens: About how many tokens a device handles at once; at least a row.
+    together: The loss sees each run of so many rows at once, as a pair needs.
+    vmapped: Whether `gradient` must work under `vmap` for a large model too.
+  """
+
+  policy: Policy
+  microbatch_tokens: int
+  together: int = 1
+  vmapped: bool = False
+
+  def scores(self, params: Params, prefixes: Prefixes, tokens: Tokens) -> Scores:
+    """Scores every chosen token, with weights that are in the compute dtype."""
+
+    def score_chunk(chunk: _Chunk) -> Scores:
+      plan = self._plan(chunk)
+
+      def add_pass(number: jax.Array, total: Scores) -> Scores:
+        cache = self._prefixes(params, plan, number)
+
+        def add(index: jax.Array, total: Scores) -> Scores:
+          part, _ = self._microbatch(params, cache, chunk, plan, index)
+          return optax.tree.add(total, part)
+
+        return _each_microbatch(plan, number, add, total)
+
+      zeros = Scores(*[jnp.zeros(chunk.tokens.ids.shape)] * 3)
+      return jax.lax.fori_loop(0, plan.passes, add_pass, zeros)
+
+    chunks = self._chunks(_Chunk(prefixes, tokens, None))
+    return jax.tree.map(self._joined, jax.lax.map(score_chunk, chunks))
+
+  def gradient(
+    self,
+    loss: Loss,
+    complete: Callable[[Params], Params],
+    trained: Params,
+    zeros: Params,
+    batch: tuple[Prefixes, Tokens, Any],
+  ) -> tuple[tuple[jax.Array, Any], Params]:
+    """The loss with its statistics, and its gradient, summed over micro-batches.
+
+    Args:
+      loss: Takes the targets of the rows that it is given scores for.
+      complete: Adds the frozen weights to the trained ones.
+      trained: The weights to differentiate, in float32.
+      zeros: Float32 zeros like them, laid out as the gradient should be.
+      batch: Prefixes, their rows' tokens, and targets: a tree of `[rows, ...]` arrays.
+    """
+
+    sums = jax.tree.map(jax.new_ref, zeros)
+    rounded = self.policy.cast(trained)
+
+    large = sum(x.size for x in jax.tree.leaves(trained)) >= _LARGE_GRADIENT
+
+    def add(pull: Any, cotangent: Any, *others: Any) -> Any:
+      """Adds the weights' gradient to the sums, and returns that of the others."""
+      if large and not self.vmapped:
+        # Each layer adds its own part, so no second gradient ever exists. JAX cannot
+        # vmap this through a scan over layers.
+        wanted = jax.tree.map(lambda _: jax.ad.GradValue(), others)  # type: ignore[attr-defined]
+        return pull.with_refs(sums, *wanted)(cotangent)[1:]
+      grads, *rest = pull(cotangent)
+      for total, part in zip(*map(jax.tree.leaves, (sums, grads)), strict=True):
+        total[...] += part
+      return rest
+
+    def weights(trained: Params) -> Params:
+      return complete(jax.tree.map(_stand_in, rounded, trained))
+
+    def add_pass(chunk: _Chunk, plan: MicrobatchPlan, number: Any, total: Any) -> Any:
+      cache, pull_prefixes = jax.vjp(
+        lambda trained: self._prefixes(weights(trained), plan, number), trained
+      )
+
+      def add_microbatch(index: jax.Array, totals: Any) -> Any:
+        def part(trained: Params, cache: KeyValues) -> tuple[jax.Array, Any]:
+          scores, mask = self._microbatch(weights(trained), cache, chunk, plan, index)
+          return loss(scores, chunk.targets, mask)
+
+        value, pull, stats = jax.vjp(part, trained, cache, has_aux=True)
+        (owed,) = add(pull, jnp.ones_like(value), cache)
+        return optax.tree.add(totals, ((value, stats), owed))
+
+      nothing = optax.tree.zeros_like(cache, jnp.float32)
+      total, owed = _each_microbatch(plan, number, add_microbatch, (total, nothing))
+      add(pull_prefixes, optax.tree.cast_like(owed, cache))
+      return total
+
+    def add_chunk(total: Any, chunk: _Chunk) -> tuple[Any, Any]:
+      plan = self._plan(chunk)
+      body = functools.partial(add_pass, chunk, plan)
+      # Scalars run on through the chunks, and each chunk has its own rows.
+      total = jax.tree.map(lambda x: jnp.zeros_like(x) if x.ndim else x, total)
+      total = jax.lax.fori_loop(0, plan.passes, body, total)
+      return total, jax.tree.map(lambda x: x if x.ndim else None, total)
+
+    chunks = self._chunks(_Chunk(*batch))
+    _, tokens, targets = jax.tree.map(lambda x: x[0], chunks)
+    blank = Scores(*[tokens.log_prob] * 3)
+    total = optax.tree.zeros_like(jax.eval_shape(loss, blank, targets, tokens.sampled))
+    total, rows = jax.lax.scan(add_chunk, total, chunks)
+    total = jax.tree.map(lambda x, y: self._joined(y) if x.ndim else x, total, rows)
+    return total, jax.tree.map(jax.freeze, sums)
+
+  @property
+  def _shards(self) -> int:
+    return sharding.shards(self.policy.mesh, "batch")
+
+  def _by_shard(self, tree: Any) -> Any:
+    split = jax.tree.map(lambda x: x.reshape(self._shards, -1, *x.shape[1:]), tree)
+    return sharding.constrain(self.policy.mesh, split, "batch")
+
+  def _chunks(self, batch: _Chunk) -> _Chunk:
+    """The batch, cut into equal chunks that lie along a new first axis."""
+    prefixes, size = batch.prefixes.ids.shape
+    each = prefixes // self._shards
+    room = _PASSES_IN_CHUNK * max(1, self.microbatch_tokens // size)
+    count = min(n for n in range(1, each + 1) if each % n == 0 and each // n <= room)
+
+    def cut(x: jax.Array) -> jax.Array:
+      parts = x.reshape(self._shards, count, -1, *x.shape[1:]).swapaxes(0, 1)
+      return parts.reshape(count, -1, *x.shape[1:])
+
+    return sharding.constrain(self.policy.mesh, jax.tree.map(cut, batch), None, "batch")
+
+  def _joined(self, x: jax.Array) -> jax.Array:
+    """`[rows, T]` from `[chunks, rows of a chunk, T]`, undoing `_chunks`."""
+    x = x.reshape(len(x), self._shards, -1, x.shape[-1])
+    return x.swapaxes(0, 1).reshape(-1, x.shape[-1])
+
+  def _plan(self, chunk: _Chunk) -> MicrobatchPlan:
+    prefixes, tokens = self._by_shard((chunk.prefixes, chunk.tokens))
+    return MicrobatchPlan(prefixes, tokens, self.microbatch_tokens, self.together)
+
+  def _prefixes(self, params: Params, plan: MicrobatchPlan, number: Any) -> KeyValues:
+    """Every layer's keys and values for one pass of prefixes."""
+    ids, positions, slots = jax.tree.map(_lanes, plan.prefixes(number))
+    attend = attention.within(_sees(slots, slots), self.policy.kernel)
+    return self.policy.hidden(params, ids, positions, attend, None)[1]
+
+  def _microbatch(
+    self,
+    params: Params,
+    cache: KeyValues,
+    chunk: _Chunk,
+    plan: MicrobatchPlan,
+    index: jax.Array,
+  ) -> tuple[Scores, jax.Array]:
+    """Scores for the chunk's rows, and the mask of those in this micro-batch."""
+    (ids, positions, slots), view = plan.microbatch(index)
+    attend = _attend(slots, view, plan.rows.reach, self.policy.kernel)
+    tokens, ids = self._by_shard(chunk.tokens), _lanes(ids)
+    embedded = None
+    if tokens.vector is not None:
+      row, place, live = plan.read(slots)
+      read = jax.tree.map(lambda x: pick(x, row, place), tokens)
+      packed = vectors.embedded(self.policy, params, read.marked(~live, Source.PADDING))
+      embedded = jax.tree.map(lambda x: x.reshape(*ids.shape, *x.shape[2:]), packed)
+    hidden, _ = self.policy.hidden(
+      params, ids, _lanes(positions), attend, cache, embedded
+    )
+    hidden = hidden.reshape(self._shards, plan.rows.size, -1)
+
+    # A slot predicts the next token. The head runs only where that one was sampled.
+    at = plan.predicted(slots)
+    predicted = jax.tree.map(lambda x: pick(x, *at), (tokens.allowed, tokens.ids))
+    needed = pick(tokens.chosen, *at)
+    scored = self._head(self.policy.head(params), hidden, predicted, needed)
+
+    def unpack(packed: jax.Array) -> tuple[jax.Array, jax.Array]:
+      values, here = map(_lanes, plan.unpack(index, packed))
+      mask = here & chunk.tokens.chosen
+      return jnp.where(mask, values, 0.0), mask
+
+    scores, masks = zip(
+      *map(unpack, [*scored, self.policy.value(params, hidden)]), strict=True
+    )
+    return Scores(*scores), masks[0]
+
+  def _head(
+    self, head: jax.Array, hidden: jax.Array, predicted: Any, needed: jax.Array
+  ) -> tuple[jax.Array, jax.Array]:
+    """Log-probabilities and entropies `[shards, slots]`, right where `needed`."""
+    slots = needed.shape[1]
+    size = head_chunk(slots)
+    order = jnp.pad(jnp.argsort(~needed), ((0, 0), (0, -slots % size)))
+    scored = chunked.map_chunks(
+      lambda head, hidden, rest: self.policy.distribution.score(head, hidden, *rest),
+      size,
+      head,
+      *jax.tree.map(lambda x: pick(x, order), (hidden, predicted)),
+      needed.sum(-1).max(),
+    )
+    rank = jnp.maximum(jnp.cumsum(needed, -1) - 1, 0)
+    return jax.tree.map(lambda x: pick(x, rank), scored)
+
+
+def head_chunk(slots: int) -> int:
+  """Tokens in a pass of the head: enough for speed, few enough for small logits."""
+  return min(slots, max(128, slots // 32), 512)
+
+
+def _stand_in(rounded: jax.Array, exact: jax.Array) -> jax.Array:
+  """A weight's copy in the compute dtype, whose gradient goes to the weight."""
+  if rounded.dtype == exact.dtype:
+    return exact
+  copy = jax.custom_jvp(lambda rounded, exact: rounded)
+  copy.defjvps(None, lambda change, result, *_: change.astype(result.dtype))
+  return copy(rounded, exact)
+
+
+def _lanes(x: jax.Array) -> jax.Array:
+  """Joins the shards' first axes."""
+  return x.reshape(-1, *x.shape[2:])
+
+
+def _each_microbatch(
+  plan: MicrobatchPlan, number: Any, body: Callable[[jax.Array, Any], Any], start: Any
+) -> Any:
+  """Folds `body(index, so_far)` over the micro-batches of a pass."""
+  first, count = plan.microbatches(number)
+
+  def step(i: jax.Array, so_far: Any) -> Any:
+    return body(jnp.where(i < count, first + i, -1), so_far)
+
+  return jax.lax.fori_loop(0, count.max(), step, start)
+
+
+def _sees(queries: Slots, keys: Slots) -> jax.Array:
+  """`[..., queries, keys]` bool: the same row, and no later in it."""
+  row, offset, live = (x[..., None, :] for x in keys)
+  return (queries.row[..., None] == row) & (queries.offset[..., None] >= offset) & live
+
+
+def _attend(
+  slots: Slots, view: PrefixView, reach: int, kernel: attention.Kernel
+) -> Attend:
+  """Attention to a token's prefix, and to its row in this lane and `reach` before."""
+  shards = len(slots.row)
+
+  def by_shard(x: jax.Array) -> jax.Array:
+    return x.reshape(shards, -1, *x.shape[1:])
+
+  def window(x: jax.Array, axis: int) -> jax.Array:
+    """Each lane of `[shards, lanes, ...]`, joined along `axis` with those before it."""
+    return jnp.concatenate([jnp.roll(x, n, 1) for n in range(reach + 1)], axis)
+
+  sees_row = _sees(slots, Slots(*(window(x, -1) for x in slots)))
+
+  def attend(
+    queries: jax.Array, keys: jax.Array, values: jax.Array, prefixes: KeyValues
+  ) -> tuple[jax.Array, None]:
+    if len(prefixes.keys) > shards:
+      prefixes = jax.tree.map(lambda x: _lanes(pick(by_shard(x), view.lane)), prefixes)
+    own = attention.entry(keys, values)
+    nearby = jax.tree.map(lambda x: _lanes(window(by_shard(x), -2)), own)
+    blocks = [(prefixes, _lanes(view.mask)), (nearby, _lanes(sees_row))]
+    return kernel(queries, blocks), None
+
+  return attend

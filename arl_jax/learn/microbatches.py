@@ -1,0 +1,134 @@
+"""Which tokens of a batch the model reads in which pass, so that padding costs nothing.
+
+The prefixes that anything is trained on are packed into passes. After each pass come
+the micro-batches of those prefixes' rows. A prefix with one row is shared with nobody,
+so it is read as part of that row. Arrays here have a first axis of shards.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from arl_jax.learn.packing import Packing, Placement, Slots
+from arl_jax.trajectory import Prefixes, Tokens
+
+
+class Pass(NamedTuple):
+  """What the model reads at once: `[shards, lanes, width]` each."""
+
+  ids: jax.Array
+  positions: jax.Array
+  slots: Slots
+
+
+class PrefixView(NamedTuple):
+  """Where the prefixes of a micro-batch's tokens lie in their pass.
+
+  Attributes:
+    lane: `[shards, lanes]` int32, the one lane of prefixes that a lane of rows reads.
+    mask: `[shards, lanes, width, prefix width]` bool, each token's own prefix in it.
+  """
+
+  lane: jax.Array
+  mask: jax.Array
+
+
+def pick(x: jax.Array, *indices: jax.Array) -> jax.Array:
+  """`x[indices]` within each shard."""
+  return jax.vmap(lambda x, *at: x[at])(x, *indices)
+
+
+class MicrobatchPlan:
+  """The passes and micro-batches of some prefixes and their rows.
+
+  Attributes:
+    rows: The shape of the rows' micro-batches.
+    passes: int32, how many passes the fullest shard needs.
+  """
+
+  def __init__(self, prefixes: Prefixes, tokens: Tokens, budget: int, together: int):
+    """Plans for about `budget` tokens at once, with runs of `together` rows whole."""
+    shards, count, size = tokens.ids.shape
+    self._ids, self._lead = tokens.ids, jnp.zeros((shards, count), jnp.int32)
+    # A row is read up to before its last chosen token.
+    lengths = jnp.max(tokens.chosen * jnp.arange(size), -1)
+    if count == prefixes.length.shape[1]:
+      self._ids = jax.vmap(jax.vmap(_joined))(prefixes, tokens.ids)
+      self._lead = prefixes.length
+      lengths += prefixes.length * (lengths > 0)
+      prefixes = Prefixes(prefixes.ids[:, :1, :1], 0 * prefixes.length[:, :1])
+    _, groups, width = prefixes.ids.shape
+    self._prefixes, self._each, self._size = prefixes, count // groups, size
+
+    self._heads = heads = Packing.fit(budget, groups, width, whole=True)
+    wanted = lengths.reshape(shards, groups, -1).any(-1)
+    self._head_plan = jax.vmap(heads.plan)(wanted * prefixes.length.clip(1))
+    self.passes = heads.count(self._head_plan)
+
+    longest = self._ids.shape[-1] - 1
+    self.rows = rows = Packing.fit(budget, heads.lanes * self._each, longest, together)
+    start = jnp.repeat(self._head_plan.start, self._each, 1)
+    self._pass_of_row = start // heads.size
+    # A lane of rows reads one lane of prefixes, and a micro-batch one pass of them.
+    opens = [
+      jnp.diff(start // unit, axis=1, prepend=0) > 0 for unit in (heads.size, width)
+    ]
+    align = jnp.select(opens, [rows.size, rows.width], 1)
+    self._plan: Placement = jax.vmap(rows.plan)(lengths, align)
+
+  def prefixes(self, index: jax.Array) -> Pass:
+    """One pass of prefixes."""
+    slots = jax.vmap(self._heads.slots, (0, None))(self._head_plan, index)
+    return Pass(pick(self._prefixes.ids, slots.row, slots.offset), slots.offset, slots)
+
+  def microbatches(self, index: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """`[shards]` each: the first micro-batch of a pass, and how many it has."""
+    mine = (self._pass_of_row == index) & (self._plan.end > self._plan.start)
+    end = jnp.max(-(-self._plan.end // self.rows.size) * mine, 1)
+    first = jnp.min(
+      jnp.where(mine, self._plan.start // self.rows.size, end[:, None]), 1
+    )
+    return first, end - first
+
+  def microbatch(self, index: jax.Array) -> tuple[Pass, PrefixView]:
+    """Each shard's micro-batch of this `[shards]` number; a negative one is empty."""
+    slots = jax.vmap(self.rows.slots)(self._plan, index)
+    group, heads = slots.row // self._each, self._heads
+    start, length = (
+      pick(x, group) for x in (self._head_plan.start, self._prefixes.length)
+    )
+    place = jnp.arange(heads.width) - start[..., None] % heads.width
+    view = PrefixView(
+      lane=start[..., 0] % heads.size // heads.width,
+      mask=(place >= 0) & (place < length[..., None]),
+    )
+    ids = pick(self._ids, slots.row, slots.offset)
+    return Pass(ids, length + slots.offset, slots), view
+
+  def predicted(self, slots: Slots) -> tuple[jax.Array, jax.Array]:
+    """`[shards, size]` each: the row and place of the token that a slot predicts.
+
+    A slot that predicts no token of a row gets place 0, which is never sampled.
+    """
+    place = (slots.offset + 1 - pick(self._lead, slots.row)).clip(0) * slots.live
+    return slots.row.reshape(len(place), -1), place.reshape(len(place), -1)
+
+  def read(self, slots: Slots) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """`[shards, size]` each: a slot's row and place, and whether it has any."""
+    place = slots.offset - pick(self._lead, slots.row)
+    parts = slots.row, place.clip(0), slots.live & (place >= 0)
+    return jax.tree.map(lambda x: x.reshape(len(place), -1), parts)
+
+  def unpack(self, index: jax.Array, packed: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """`[shards, size]` values at the `[shards, rows, T]` tokens that they predict.
+
+    Also which tokens this micro-batch predicts.
+    """
+    offsets = self._lead[..., None] + jnp.arange(self._size) - 1
+    return jax.vmap(self.rows.unpack)(self._plan, index, packed, offsets)
+
+
+def _joined(prefix: Prefixes, row: jax.Array) -> jax.Array:
+  room = jnp.pad(prefix.ids, (0, len(row)))
+  return jax.lax.dynamic_update_slice(room, row, (prefix.length,))

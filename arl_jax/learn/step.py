@@ -1,0 +1,162 @@
+"""One step of online RL: rollout, rewards, advantages, minibatches and optimizer."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+
+from arl_jax import sharding
+from arl_jax.config.root import Config
+from arl_jax.learn import estimators, groups, summary, tracing
+from arl_jax.learn.estimators import Estimator
+from arl_jax.learn.hook_runner import Hooks
+from arl_jax.learn.loader import ModelLoader
+from arl_jax.learn.objective import Batch, Objective, loss_weights
+from arl_jax.learn.state import TrainState
+from arl_jax.learn.trainer import Metrics, Trainer
+from arl_jax.rollout.base import BatchSpec, Rollout
+from arl_jax.trajectory import Trajectory
+
+Stepped = tuple[TrainState, Metrics, Trajectory]
+Collector = Callable[[Any, TrainState], Stepped]
+"""`collect(trainer, state)`: what `RLTrainer.collect` returns, got in another way."""
+
+# What a step's key is folded with, for each of its uses. Hooks go on from 2.
+ROLLOUT, SHUFFLE = range(2)
+
+
+class RLTrainer(Trainer):
+  """Learns from the episodes that its rollout, `play`, plays."""
+
+  def __init__(
+    self,
+    config: Config,
+    play: Rollout,
+    loader: ModelLoader,
+    aux_loaders: Mapping[str, ModelLoader],
+    hooks: Hooks,
+    estimator: Estimator,
+    collector: Collector | None = None,
+  ):
+    self.play, self.hooks, self._estimator = play, hooks, estimator
+    self._collect = functools.partial(collector or type(self).collect, self)
+    super().__init__(config, loader, aux_loaders)
+
+  def advance(self, state: TrainState, *_: Any) -> Stepped:
+    """Plays a batch of episodes, and learns from them."""
+    state, played, trajectory = self._collect(state)
+    state, metrics, trajectory = self.learn(state, trajectory)
+    return state, metrics | played, trajectory
+
+  def collect(self, state: TrainState) -> Stepped:
+    """The state once the hooks have seen the step's batch, metrics, and that batch."""
+    trajectory = self.play_batch(state)
+    return self.after_rollout(state, trajectory), {}, trajectory
+
+  def play_batch(self, state: TrainState, number: Any = 0) -> Trajectory:
+    """Draws tasks, plays them and rewards them. A step may play several batches."""
+    spec = self.batch_spec(state.seed, state.step, number)
+    hooks = self.hooks.bind(state, spec.key)
+    tasks = hooks.edit("choose_tasks", self.play.draw_tasks(spec))
+    return hooks.edit("add_rewards", self.play(state, tasks, spec))
+
+  def learn(self, state: TrainState, trajectory: Trajectory) -> Stepped:
+    """Updates the policy. Also returns the batch with its `trace` filled in."""
+    algorithm, key = self._algorithm, step_key(state.seed, state.step)
+    metrics = summary.means(summary.sums(trajectory, self.play.members))
+    hooks = self.hooks.bind(state, key, metrics, trajectory)
+    with self.policy.precision():
+      # Rewards become advantages, for the episodes that are samples of the policy.
+      shaped = hooks.edit("before_advantages", trajectory)
+      shaped = groups.only(shaped, shaped.episodes.counted)
+      prefixes, tokens = shaped.prefixes, shaped.rows.tokens
+      reference = self._reference(state, prefixes, tokens)
+      kl_coef, kl_reward = hooks.edit("kl_coef", algorithm.kl_coef), None
+      if algorithm.kl_coef and algorithm.kl_in == "reward":
+        kl_reward = kl_coef * (reference - tokens.log_prob)
+      advantages = estimators.estimate(algorithm, shaped, self._estimator, kl_reward)
+      batch = hooks.edit(
+        "before_update", Batch(prefixes, tokens, *advantages, reference)
+      )
+
+      more_losses = functools.partial(hooks.each, "loss")
+      objective = Objective(
+        algorithm, "critic" in state.params, kl_coef, state.step, more_losses
+      )
+      state, learned, trace = self._optimize(state, objective, batch, key)
+    metrics |= learned
+    hooks.each("after_update")
+    state, metrics = self._finish(state.replace(carried=hooks.carried()), metrics)
+    trace = tracing.with_penalties(trace, trajectory, shaped, kl_reward)
+    return state, metrics, dataclasses.replace(trajectory, trace=trace)
+
+  def _optimize(
+    self, state: TrainState, objective: Objective, batch: Batch, key: jax.Array
+  ) -> tuple[TrainState, Metrics, tracing.Trace]:
+    """One optimizer update for each minibatch of each epoch."""
+    algorithm, count = self._algorithm, len(batch.prefixes.length)
+    updates = algorithm.epochs * algorithm.minibatches
+    if objective.corrects and updates > 1:
+      old = self._forward.scores(self.policy.cast(state.weights), *batch[:2])
+      batch = batch._replace(old_log_probs=old.log_prob)
+    order = groups.minibatches(
+      algorithm, batch.tokens, count, jax.random.fold_in(key, SHUFFLE)
+    )
+    most_sampled = self.play.env.max_turns * self.policy.actions.longest
+
+    def update(state: TrainState, chosen: jax.Array) -> tuple[TrainState, Any]:
+      part = groups.take(batch, count, chosen) if algorithm.minibatches > 1 else batch
+      part = sharding.constrain(self.policy.mesh, part, "batch")
+      episodes = len(chosen) * self.play.config.group_size
+      weights = loss_weights(algorithm.aggregation, part.tokens, episodes, most_sampled)
+      rows = part._replace(prefixes=None, loss_weights=weights)
+      state, metrics, sums = self._update(state, objective, (*part[:2], rows))
+      return state, (metrics, sums, part.tokens.sampled.sum())
+
+    state, (each, sums, tokens) = jax.lax.scan(update, state, order)
+    busy = (tokens > 0).sum().clip(1)
+    metrics = {name: x.sum() / busy for name, x in each.items()}
+    shuffled = order.reshape(-1, count) if algorithm.minibatches > 1 else None
+    trace = tracing.of_step(sums.pop("trace"), shuffled, algorithm.epochs, busy)
+    # Only the first minibatch meets the weights that did the sampling.
+    metrics["logprob_gap"] = sums.pop("logprob_gap")[0] / sums.pop("fresh")[0].clip(1)
+    metrics |= {x: sums[x].sum() / tokens.sum().clip(1) for x in sums}
+    return state, metrics, trace
+
+  def rollout(self, state: TrainState) -> Trajectory:
+    """The episodes that the next step learns from."""
+    return self._collect(state)[2]
+
+  def update(
+    self, state: TrainState, trajectory: Trajectory
+  ) -> tuple[TrainState, Metrics]:
+    """Learns from a batch, in `epochs * minibatches` optimizer updates."""
+    return self.learn(self.after_rollout(state, trajectory), trajectory)[:2]
+
+  def after_rollout(self, state: TrainState, trajectory: Trajectory) -> TrainState:
+    """The state, once the hooks have seen a batch."""
+    hooks = self.hooks.bind(state, step_key(state.seed, state.step))
+    hooks.each("after_rollout", trajectory)
+    return state.replace(carried=hooks.carried())
+
+  def batch_spec(self, seed: Any, step: Any, number: Any) -> BatchSpec:
+    """Says which batch a step plays as its `number`th."""
+    rounds, count = self._algorithm.rounds, self.play.config.groups
+    key = jax.random.fold_in(step_key(seed, step), ROLLOUT)
+    key = key if rounds == 1 else jax.random.fold_in(key, number)
+    start = (step * rounds + number) * count
+    return BatchSpec(key, seed, (start, start + count))
+
+  def describe(self) -> str:
+    batch = f"{self.play.groups} x {self.play.config.group_size}"
+    return f"plays {batch} episodes of up to {self.play.longest} tokens"
+
+  def _carried(self) -> dict[str, Any]:
+    return self.hooks.init(self.play.blank())
+
+
+def step_key(seed: Any, step: Any) -> jax.Array:
+  """The key of one step, from `TrainState.seed`."""
+  return jax.random.fold_in(jax.random.wrap_key_data(seed), step)

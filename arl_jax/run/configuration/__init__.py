@@ -1,1 +1,0 @@
-"""The one config, and how files and flags become one."""

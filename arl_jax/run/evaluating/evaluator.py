@@ -1,0 +1,102 @@
+"""Plays held-out tasks, in either kind of rollout."""
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
+
+import jax
+import numpy as np
+import tqdm
+
+from arl_jax import sharding
+from arl_jax.config.root import Config
+from arl_jax.learn.hook_runner import Hooks
+from arl_jax.learn.state import TrainState
+from arl_jax.rollout.base import BatchSpec, Rollout
+from arl_jax.run import build
+from arl_jax.run.evaluating import outcomes
+from arl_jax.run.evaluating.outcomes import Outcomes
+from arl_jax.run.setup import resolving
+from arl_jax.run.setup.parts import Parts
+from arl_jax.trajectory import Trajectory
+
+_EVALUATION = 0x6576616C  # Folded into the seed, so that no key is one of training's.
+
+
+class Evaluator:
+  """Plays test episodes, whose tasks and keys follow from `eval.seed` and their index.
+
+  Attributes:
+    config: The conditions of the test.
+    parts: The models and the environment.
+    count: `eval.episodes`; or all of a hosted environment's test tasks, if fewer.
+    members: The names of a mixture's environments, or of the seats.
+  """
+
+  def __init__(self, config: Config, parts: Parts, stored: Config):
+    """`stored` is the config of training, whose batch is known to fit in memory."""
+    self.config, self.parts, samples = config, parts, config.eval.samples
+
+    def rollout(groups: int) -> Rollout:
+      batch = dataclasses.replace(
+        config.rollout, groups=groups, group_size=samples, ahead=0
+      )
+      search = dataclasses.replace(config.search, episodes=samples)
+      test = dataclasses.replace(config, rollout=batch, search=search)
+      return build.rollout(test, parts, training=False)
+
+    self.count, self._groups = parts.setup.test_size(rollout(1), stored)
+    self._play = play = rollout(self._groups)
+    self.members = play.members
+    hooks = build.rollout_hooks(
+      resolving.for_step(config), play, parts.aux_loaders, training=False
+    )
+    self._hooks = Hooks([*hooks])
+    self._key = jax.random.fold_in(jax.random.key(config.eval.seed), _EVALUATION)
+    everywhere = sharding.named(play.policy.mesh)
+    self._rewarded = jax.jit(self._with_rewards, out_shardings=everywhere)
+    self._batch = (
+      jax.jit(self._played, out_shardings=everywhere) if play.jittable else self._played
+    )
+
+  def outcomes(self, states: Sequence[TrainState]) -> Outcomes:
+    """The outcomes of each state's policy, as one seed."""
+    each, total = [], math.ceil(self.count / self._groups)
+    for state in states:
+      batches = tqdm.tqdm(
+        self.batches(state), total=total, unit="batch", leave=False, disable=None
+      )
+      parts = [outcomes.of_batch(*x, self.config.eval.choose) for x in batches]
+      each.append(outcomes.joined(parts, 1).part(np.s_[:, : self.count]))
+    return outcomes.joined(each, 0)
+
+  def batches(self, state: TrainState) -> Iterator[tuple[Trajectory, range]]:
+    """Batches on the host, with their tasks' indices. The last may go past `count`."""
+    state = TrainState.to_test(state.weights, state.aux_models, np.int32(state.step))
+    carried = self._hooks.define("init") and self._hooks.init(self._play.blank())
+    with contextlib.closing(self._play):
+      for first in range(0, self.count, self._groups):
+        stop = min(first + self._groups, self.count)
+        played, carried = jax.device_get(
+          self._batch(state.replace(carried=carried or {}), first, stop)
+        )
+        self.parts.setup.check_test(played)
+        yield played, range(first, first + self._groups)
+
+  def _played(
+    self, state: TrainState, first: int, stop: int
+  ) -> tuple[Trajectory, dict]:
+    spec = BatchSpec(self._key, (self.config.eval.seed,), (first, stop), first, True)
+    tasks = self._hooks.bind(state, self._key).edit(
+      "choose_tasks", self._play.draw_tasks(spec)
+    )
+    return self._rewarded(state, self._play(state, tasks, spec))
+
+  def _with_rewards(
+    self, state: TrainState, played: Trajectory
+  ) -> tuple[Trajectory, dict]:
+    hooks = self._hooks.bind(state, self._key)
+    played = hooks.edit("add_rewards", played)
+    hooks.each("after_rollout", played)
+    return played, hooks.carried()

@@ -1,0 +1,203 @@
+"""Both rollouts, playing stored actions from stored seeds."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from arl_jax.config.root import Config
+from arl_jax.errors import UsageError
+from arl_jax.hosted import worker
+from arl_jax.hosted.worker import Fault, Reset, Seen
+from arl_jax.hosted.workers import Workers
+from arl_jax.learn.hook_runner import Hooks
+from arl_jax.learn.state import TrainState
+from arl_jax.rollout import hosted
+from arl_jax.rollout.base import BatchSpec, Tasks
+from arl_jax.rollout.episode import Episode
+from arl_jax.run import build
+from arl_jax.run.replay import forcing
+from arl_jax.run.setup.parts import Parts
+from arl_jax.sampling.sampler import TurnRequest, bucket
+from arl_jax.trajectory import Ending, Trajectory
+
+UNREPEATABLE = {
+  Ending.TIMEOUT: worker.TIMEOUT,
+  Ending.ENVIRONMENT_ERROR: worker.INFRASTRUCTURE,
+}
+"""Hosted endings that follow from no seed. A replay takes them as given."""
+
+
+class Script(NamedTuple):
+  """One episode to play again. All but `actions` are as in `Episodes`.
+
+  Attributes:
+    actions: The tokens of each of its turns, and of one that was cut short.
+  """
+
+  task_seed: Sequence[int]
+  seed: Sequence[int]
+  difficulty: int
+  member: int
+  turns: int
+  ending: Ending
+  given: Mapping[str, Any]
+  actions: Sequence[Sequence[int]]
+
+
+class Played(NamedTuple):
+  """A batch on the host, each episode's place in it, and any fault that it met."""
+
+  trajectory: Trajectory
+  places: Sequence[int]
+  faults: Sequence[str]
+
+
+class CompiledReplay:
+  """Plays a group's worth of episodes at a time, each as a group of its own."""
+
+  def __init__(self, config: Config, parts: Parts):
+    policy, weights = forcing.stand_in(parts.loader.policy)
+    config, env = _apart(config), parts.setup.env
+    opponent = policy if config.opponent.model else None
+    actor = build.plain_actor(
+      config, env, policy, opponent, forcing.Forcing(policy, env)
+    )
+    self.rollout = rollout = build.compiled_rollout(config, actor, True)
+    state = TrainState.to_test(weights, {"opponent": weights}, 0)
+    spec, self._shape = (
+      BatchSpec(jax.random.key(0)),
+      (env.max_turns, policy.actions.longest),
+    )
+    self._play = jax.jit(
+      lambda tasks, seeds: rollout(state, tasks, spec, jax.random.wrap_key_data(seeds))
+    )
+
+    def given() -> Any:
+      hooks = Hooks([*build.rollout_hooks(config, rollout, {}, training=False)])
+      bound = hooks.bind(state.replace(carried=hooks.init(rollout.blank())), spec.key)
+      tasks = bound.edit("choose_tasks", rollout.draw_tasks(spec))
+      actions = jnp.zeros((len(tasks.seed), *self._shape), int)
+      played = rollout(
+        state, tasks._replace(given=tasks.given | {"actions": actions}), spec
+      )
+      return played.episodes.given
+
+    self._given = {
+      x: y.shape[1:] for x, y in jax.eval_shape(given).items() if x != "actions"
+    }
+
+  def play(self, scripts: Sequence[Script]) -> Played:
+    """Plays up to `rollout.group_size` episodes."""
+    each = [(self._task(x), np.array(x.seed, np.uint32)) for x in scripts]
+    each += each[:1] * (self.rollout.config.groups - len(each))
+    played = jax.device_get(self._play(*jax.tree.map(lambda *x: np.stack(x), *each)))
+    members = played.episodes.member.reshape(len(each), -1)
+    places = [
+      i * members.shape[1] + int(np.argmax(members[i] == x.member))
+      for i, x in enumerate(scripts)
+    ]
+    return Played(played, places, [""] * len(scripts))
+
+  def _task(self, script: Script) -> Tasks:
+    def stored(name: str, shape: Any) -> Any:
+      with contextlib.suppress(KeyError, ValueError):
+        value = script.given[name]
+        if name in ("moves", "proposal"):  # Records hold actions without their padding.
+          return _table(value if shape[1:] else [value], (1, *shape)[-2:]).reshape(
+            shape
+          )
+        return np.int32(value).reshape(shape)
+      raise UsageError(f"It holds no given.{name} that fits this environment.")
+
+    given = {name: stored(name, shape) for name, shape in self._given.items()}
+    given |= {"actions": _table(script.actions, self._shape), "seat": script.member}
+    seed: Any = np.array(script.task_seed, np.uint32)
+    return Tasks(seed, given.pop("levels", np.int32(script.difficulty)), given)
+
+
+class HostedReplay(hosted.HostedRollout):
+  """As `CompiledReplay`. An environment is sent no action but those of a script."""
+
+  def __init__(self, config: Config, parts: Parts):
+    policy, weights = forcing.stand_in(parts.loader.policy)
+    super().__init__(
+      policy, parts.setup.env, _apart(config).rollout, build.windowing(config)
+    )
+    self.rollout, self._weights = self, self.sampler.weights(weights, 0)
+    self._forced = functools.partial(
+      forcing.forced, tuple(policy.actions.chat.stop_ids)
+    )
+
+  def play(self, scripts: Sequence[Script]) -> Played:
+    """Plays up to `rollout.group_size` episodes."""
+    self._scripts, self._turn = scripts, -1
+    chosen, count = [x.task_seed[0] for x in scripts], len(self.env.tasks.train)
+    if max(chosen) >= count:
+      raise UsageError(f"It plays task {max(chosen) + 1:,}, of only {count:,}.")
+    seeds = np.zeros((self.config.groups, 2), np.uint32)
+    seeds[: len(scripts)] = [x.seed for x in scripts]
+    keys = jax.random.wrap_key_data(jnp.asarray(seeds))
+    batch = hosted.finished(
+      self._batch(self._weights, chosen, BatchSpec(keys), self.pools[0])
+    )
+    return Played(batch.trajectory, range(len(scripts)), self._faults)
+
+  def _episode_keys(self, key: jax.Array, first: int) -> jax.Array:
+    return key
+
+  def _request(
+    self, episodes: Sequence[Episode], keys: np.ndarray, turn: int
+  ) -> TurnRequest:
+    self._episodes, self._turn = episodes, turn
+    orders = super()._request(episodes, keys, turn)
+    actions = [x.actions[turn] if turn < len(x.actions) else [] for x in self._scripts]
+    longest = max((len(y) for x in self._scripts for y in x.actions), default=0)
+    ids = _table(actions, (len(episodes), bucket(longest)))
+    return orders._replace(choose=jax.tree_util.Partial(self._forced, ids))
+
+  def _ask(
+    self, workers: Workers, lane: int, rows: int, requests: Mapping[int, Reset | str]
+  ) -> hosted.Pausing[dict[int, Seen | Fault]]:
+    held = {row: fault for row in requests if (fault := self._withheld(row))}
+    sent = {row: x for row, x in requests.items() if row not in held}
+    return (yield from super()._ask(workers, lane, rows, sent)) | held
+
+  def _withheld(self, row: int) -> Fault | None:
+    """What answers a row's request, if the environment is not to."""
+    script, turn = self._scripts[row], self._turn
+    if turn == script.turns - 1 and script.ending in UNREPEATABLE:
+      return Fault(UNREPEATABLE[script.ending], "")
+    if turn < 0:
+      return None
+    action = (
+      script.actions[turn] if turn < min(script.turns, len(script.actions)) else []
+    )
+    # A row that is full has lost the forced end of its last action.
+    as_scripted = action and self._episodes[row].reply[: len(action)] == action
+    return None if as_scripted else Fault(worker.INFRASTRUCTURE, "")
+
+  def _count_faults(self, episodes: Sequence[Episode]) -> dict[str, int]:
+    self._faults = [x.fault.detail if x.fault else "" for x in episodes]
+    return {}
+
+
+def _apart(config: Config) -> Config:
+  batch = config.rollout
+  batch = dataclasses.replace(
+    batch, groups=batch.group_size, group_size=1, workers=0, cohorts=1, ahead=0
+  )
+  return dataclasses.replace(config, rollout=batch)
+
+
+def _table(rows: Sequence[Sequence[int]], shape: tuple[int, ...]) -> np.ndarray:
+  """As much of the rows as fits, padded with -1."""
+  table = np.full(shape, -1, np.int32)
+  for into, row in zip(table, rows, strict=False):
+    into[: len(row)] = row[: len(into)]
+  return table

@@ -1,0 +1,1 @@
+"""Opens the models, and fits each kind of environment to a config."""

@@ -1,0 +1,169 @@
+"""Fits a hosted environment to a run."""
+
+import contextlib
+import dataclasses
+import functools
+import json
+import random
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import tqdm
+
+from arl_jax import sharding
+from arl_jax.config.agent import AgentConfig
+from arl_jax.config.root import Config
+from arl_jax.data import order
+from arl_jax.envs import registry
+from arl_jax.envs.base import MAX_TURNS
+from arl_jax.errors import UsageError
+from arl_jax.hosted import scripted
+from arl_jax.hosted.base import HostedEnv
+from arl_jax.hosted.scripted import Played
+from arl_jax.hosted.taskset import TaskSet
+from arl_jax.hosted.workers import Recipe
+from arl_jax.learn.dataset import Encoded
+from arl_jax.rollout.base import Rollout, Windowing
+from arl_jax.rollout.hosted import EnvBundle
+from arl_jax.rollout.window import Window
+from arl_jax.run.setup.base import EnvSetup, Examples, Shown
+from arl_jax.sampling.actions import ActionSpace
+from arl_jax.sampling.policy import Policy
+from arl_jax.sampling.trie import TrieActions
+from arl_jax.text.chat import Chat
+from arl_jax.text.framing import Framing
+from arl_jax.text.grammar import Grammar
+
+_TASKS_FOR_WORDS = 2000
+
+
+class HostedSetup(EnvSetup):
+  """For a `HostedEnv`, which has a list of tasks."""
+
+  hosted = True
+  env: EnvBundle
+
+  def __init__(self, config: Config, env: HostedEnv, wrappers: Any, training: bool):
+    if type(env.max_turns) is not int or not 1 <= env.max_turns <= MAX_TURNS:
+      raise UsageError(
+        f"max_turns must be from 1 to {MAX_TURNS:,}, not {env.max_turns!r}."
+      )
+    if config.vision.size and type(env).image is HostedEnv.image:
+      env.image()  # Which says that there is none.
+    recipe = Recipe(registry.resolve(config.env.name)[1], config.env.options, wrappers)
+    bundle = EnvBundle(
+      recipe.wrapped(env), recipe, TaskSet(env, config.tasks), config.reward
+    )
+    super().__init__(config, bundle, training)
+
+  def texts(self) -> Iterator[str]:
+    yield from self.env.env.texts()
+    for task in self.env.tasks.train[:_TASKS_FOR_WORDS]:
+      yield from (x for x in task.values() if isinstance(x, str))
+
+  def action_space(self, agent: AgentConfig, chat: Chat) -> ActionSpace:
+    """Constrained to the legal commands if the environment lists any, and else free."""
+    if agent.commands == "constrained" and self.env.env.lists_commands:
+      return TrieActions(agent, chat, self.config.rollout.choices)
+    return ActionSpace(dataclasses.replace(agent, commands="free"), chat, Grammar({}))
+
+  def demonstrations(self, count: int, held_out: int) -> Examples:
+    """Only the episodes that the expert wins. Each task comes once before any twice."""
+
+    def won(tasks: Sequence[Any], count: int) -> list[Played]:
+      chosen = tqdm.tqdm(
+        order.shuffled((0,), len(tasks), 0, count), leave=False, disable=None
+      )
+      with contextlib.closing(self.env.env) as env:
+        played = [
+          scripted.play(env, tasks[x], seed=seed) for seed, x in enumerate(chosen)
+        ]
+      return [x for x in played if x.success]
+
+    train = won(self.env.tasks.train, count)
+    test = won(self.env.tasks.test, held_out) if held_out else []
+    texts = (
+      [x.first, json.dumps(x.tools), *x.said, *(y.text for y in x.steps)] for x in train
+    )
+    return Examples(
+      train,
+      test,
+      (y for x in texts for y in x),
+      functools.partial(_encoded, self.config),
+    )
+
+  def show(self, player: str, ask: Callable[[str], str]) -> Iterator[Shown]:
+    env, tasks, test = self.env.env, self.env.tasks.test, self.config.eval
+    rng = random.Random(test.seed)
+
+    def person(text: str) -> str:
+      tools = [json.dumps(x.get("function", x)) for x in env.tools()]
+      legal = " | ".join(env.legal() or ())
+      return ask("\n".join([text, *tools, *[f"[{legal}]"] * bool(legal)]))
+
+    def at_random(_: str) -> str:
+      if not (legal := env.legal()):
+        raise UsageError(
+          f"{self.config.env.name} lists no commands. Use --player=expert."
+        )
+      return rng.choice(legal)
+
+    act = {"person": person, "expert": None, "random": at_random}[player]
+    with contextlib.closing(env):
+      for place in order.shuffled((test.seed,), len(tasks), 0, test.episodes):
+        played = scripted.play(env, tasks[place], act, rng.getrandbits(31))
+        seen = [played.first, *(step.text for step in played.steps)]
+        ending = "Success" if played.success else "No success"
+        yield Shown(seen, played.said, ending, played.reward)
+
+  def test_size(self, rollout: Rollout, stored: Config) -> tuple[int, int]:
+    """No more episodes are played at once than in training."""
+    batch, samples = self.config.rollout, self.config.eval.samples
+    count = min(self.config.eval.episodes, len(self.env.tasks.test))
+    tasks = min(count, batch.groups * batch.group_size // samples)
+    at_once = batch.workers * jax.process_count() // samples
+    tasks = max(min(tasks, at_once or tasks), 1)
+    return count, tasks - tasks % sharding.shards(rollout.policy.mesh, "batch") or tasks
+
+  def test_facts(
+    self, policy: Policy, stored: Config, won: Sequence[int]
+  ) -> dict[str, Any]:
+    return {
+      "tasks": "held out",
+      "commands": "constrained" if isinstance(policy.actions, TrieActions) else "free",
+      "leaked_tasks": len(self.env.tasks.leaked(stored.tasks)),
+      "won": "".join(map(str, won)),
+    }
+
+
+def _encoded(config: Config, policy: Policy, played: Sequence[Played]) -> list[Encoded]:
+  """Each episode's contexts, with the tokens that the rollout would give them."""
+  agent, limits = config.agent, config.rollout
+  framing = Framing(policy.actions.chat, agent.note, limits.observation_tokens)
+  size = limits.context_within(policy.model.max_positions)
+  contexts, windowing = (
+    [],
+    Windowing(config.memory.forget_every, config.memory.kept_turns),
+  )
+  for episode in played:
+    first = framing.first(episode.first, episode.tools)
+    window = Window(len(first), size, limits, windowing)
+    ids, marked = first, [False] * len(first)
+    asked = [False, *(bool(x.info.get("asks")) for x in episode.steps)]
+    replies = [
+      framing.reply(agent.reply("", *x)) for x in zip(episode.said, asked, strict=False)
+    ]
+    for turn, (reply, step) in enumerate(zip(replies, episode.steps, strict=True), 1):
+      ids, marked = ids + reply, marked + [True] * len(reply)
+      if turn == len(replies):
+        break
+      action = max(policy.actions.longest, len(replies[turn]))
+      from_tool, room = bool(step.info.get("from_tool")), window.room(reply, action)
+      seen = framing.later(step.text, episode.tools, from_tool, room)
+      if kept := window.advance(reply, seen, action, bool(step.info.get("closes"))):
+        contexts.append(Encoded(ids, marked))
+        ids, marked, seen = first, [False] * len(first), kept
+      ids, marked = ids + seen, marked + [False] * len(seen)
+    contexts.append(Encoded(ids[:size], marked[:size]))
+  return [x for x in contexts if any(x.marked)]

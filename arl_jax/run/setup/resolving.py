@@ -1,0 +1,69 @@
+"""Decides the settings that a config leaves to the machine or to other settings."""
+
+import dataclasses
+import os
+from typing import Any
+
+from arl_jax.config import root as configs
+from arl_jax.config.features import SCRIPTED, SELF
+from arl_jax.config.root import Config
+from arl_jax.envs import registry
+from arl_jax.run.setup import loading
+from arl_jax.run.system import machine
+
+_PATHS = (
+  "model.name",
+  "model.tokenizer",
+  "data.path",
+  "data.test_path",
+  "tasks.path",
+  "tasks.test_path",
+  "algo.teacher",
+  "algo.reward_model",
+  "algo.process_reward_model",
+  "opponent.name",
+)
+_PATH_OPTIONS = {
+  *("path", "answers", "database", "database_dir", "repositories", "venv"),
+  *("model", "run", "user_model"),
+}
+
+
+def resolve(config: Config) -> Config:
+  """The config with this machine's dtype, the environment's version and whole paths."""
+  values = configs.flatten(machine.with_dtype(config))
+  for name in _PATHS:
+    path = os.path.expanduser(values[name])
+    is_there = os.path.exists if name.endswith("path") else os.path.isdir
+    if path not in (loading.TINY, loading.BUILTIN, SELF, SCRIPTED) and is_there(path):
+      values[name] = os.path.abspath(path)
+  values["env.options"] = _with_whole_paths(config.env.options)
+  values["env.name"] = registry.resolve(config.env.name)[0]
+  return configs.unflatten(values)
+
+
+def for_step(config: Config) -> Config:
+  """The config with a micro-batch size and an importance correction; never stored."""
+  algo, tokens = (
+    config.algo,
+    config.train.microbatch_tokens or machine.microbatch_tokens(),
+  )
+  off_policy = (
+    algo.replay_groups or config.rollout.ahead or config.model.dtype != "float32"
+  )
+  if algo.correction == "auto" and not algo.is_offline:
+    algo = dataclasses.replace(algo, correction="token" if off_policy else "none")
+  train = dataclasses.replace(config.train, microbatch_tokens=tokens)
+  return dataclasses.replace(config, algo=algo, train=train)
+
+
+def _with_whole_paths(options: dict[str, Any]) -> dict[str, Any]:
+  """For the options that name a file or a folder, at any depth."""
+  options = {
+    name: _with_whole_paths(x) if isinstance(x, dict) else x
+    for name, x in options.items()
+  }
+  paths = {x: os.path.expanduser(str(options[x])) for x in _PATH_OPTIONS & {*options}}
+  return options | {
+    x: os.path.abspath(y) for x, y in paths.items() if os.path.exists(y)
+  }

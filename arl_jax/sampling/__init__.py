@@ -1,0 +1,1 @@
+"""Sampling from the policy: the action space, the KV cache, prefill and generation."""

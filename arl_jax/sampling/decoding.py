@@ -1,0 +1,183 @@
+"""The state of decoding: append-only token buffers, their KV cache, and prefill."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+
+from arl_jax import sharding
+from arl_jax.models import attention
+from arl_jax.models.attention import KeyValues
+from arl_jax.models.interface import Params
+from arl_jax.sampling import vectors
+from arl_jax.sampling.policy import Policy
+from arl_jax.trajectory import Allowed, Prefixes, Source, Tokens
+
+
+class KVCache(struct.PyTreeNode):
+  """The keys and values of R rows, as far as they have been prefilled.
+
+  Attributes:
+    rows: `[layers, R, kv_heads, T, head_dim]`.
+    length: `[R]` int32, how many of each row's tokens are cached.
+    hidden: `[R, width]`, the model's output at the last cached token.
+  """
+
+  rows: KeyValues
+  length: jax.Array
+  hidden: jax.Array
+
+
+class TokenBuffer(struct.PyTreeNode):
+  """The tokens that have been written to R rows.
+
+  Attributes:
+    tokens: `[R, T]`.
+    length: `[R]` int32.
+  """
+
+  tokens: Tokens
+  length: jax.Array
+
+  def append(self, new: Tokens, count: jax.Array) -> "TokenBuffer":
+    """Adds the first `count[r]` of `new`, which is `[R, n]`, to each row r."""
+    offset = jnp.arange(new.ids.shape[1])
+    size = self.tokens.ids.shape[1]
+    slots = jnp.where(offset < count[:, None], self.length[:, None] + offset, size)
+    write = jax.vmap(lambda old, new, at: old.at[at].set(new, mode="drop"))
+    tokens = jax.tree.map(lambda old, new: write(old, new, slots), self.tokens, new)
+    return TokenBuffer(tokens, self.length + count)
+
+
+class DecodeState(struct.PyTreeNode):
+  """R rows that continue P prefixes.
+
+  Attributes:
+    prefixes: `[layers, P, kv_heads, L, head_dim]`, computed once and only read.
+    start: `[R]` int32, the length of each row's prefix.
+    cache: The rows' KV cache, which may lag behind the buffer.
+    buffer: The rows' tokens.
+  """
+
+  prefixes: KeyValues
+  start: jax.Array
+  cache: KVCache
+  buffer: TokenBuffer
+
+
+def blank_tokens(shape: tuple[int, ...], choices: int) -> Tokens:
+  """`[R, T]` padding, with room for so many listed choices."""
+  ints, floats = jnp.zeros(shape, jnp.int32), jnp.zeros(shape)
+  allowed = Allowed(ints, jnp.full((*shape, choices), -1, jnp.int32))
+  return Tokens(ints, ints, ints, allowed, floats, floats, ints)
+
+
+def tokens_of(policy: Policy, ids: jax.Array, source: Source | jax.Array) -> Tokens:
+  """`[R, T]` ids, in the form of a policy's rows, with nothing else recorded."""
+  return dataclasses.replace(
+    blank_tokens(ids.shape, policy.actions.width),
+    ids=ids,
+    source=jnp.broadcast_to(jnp.int32(source), ids.shape),
+    **(vectors.blank(policy, ids.shape) if policy.reads_vectors else {}),
+  )
+
+
+def padding(policy: Policy, *shape: int) -> Tokens:
+  """A policy's rows, with nothing in them."""
+  return tokens_of(policy, jnp.zeros(shape, jnp.int32), Source.PADDING)
+
+
+def open_decode_state(
+  policy: Policy, params: Params, prefixes: Prefixes, rows_each: int, size: int
+) -> DecodeState:
+  """Prefills each prefix once, and gives it `rows_each` empty rows of `size` slots."""
+  read = policy.prefill_prefixes(params, prefixes)
+  rows = len(prefixes.length) * rows_each
+  empty = jax.tree.map(
+    lambda x: jnp.zeros((len(x), rows, x.shape[2], size, x.shape[4]), x.dtype), read
+  )
+  empty = sharding.constrain(policy.mesh, empty, None, "batch", "heads")
+  zeros = jnp.zeros(rows, jnp.int32)
+  buffer = TokenBuffer(padding(policy, rows, size), zeros)
+  return DecodeState(
+    prefixes=read,
+    start=jnp.repeat(prefixes.length, rows_each),
+    cache=KVCache(empty, zeros, jnp.zeros((rows, policy.width), policy.dtype)),
+    buffer=sharding.constrain(policy.mesh, buffer, "batch"),
+  )
+
+
+def prefill(
+  policy: Policy, params: Params, state: DecodeState, rows: jax.Array, width: int
+) -> DecodeState:
+  """Brings the KV cache up to the end of the buffer, in the rows where `rows` is true.
+
+  It takes chunks of `width` tokens a row while many are left, and then single tokens.
+  """
+  goal = jnp.where(rows, state.buffer.length, state.cache.length)
+  cache = state.cache
+  for step, left_over in ((width, max(2, width // 4)), (1, 0)):
+    cache = jax.lax.while_loop(
+      lambda cache, n=left_over: jnp.max(goal - cache.length) > n,  # type: ignore[misc]
+      lambda cache, n=step: _forward(policy, params, state, cache, goal, n),  # type: ignore[misc]
+      cache,
+    )
+  return state.replace(cache=cache)
+
+
+def _forward(
+  policy: Policy,
+  params: Params,
+  state: DecodeState,
+  cache: KVCache,
+  goal: jax.Array,
+  width: int,
+) -> KVCache:
+  """One forward pass over up to `width` uncached tokens of each row."""
+  size = state.buffer.tokens.ids.shape[1]
+  slots = cache.length[:, None] + jnp.arange(width)
+  count = jnp.minimum(goal - cache.length, width)
+  sees_prefix = jnp.arange(state.prefixes.keys.shape[3]) < state.start[:, None, None]
+  sees_past = jnp.arange(size) < cache.length[:, None, None]
+
+  def attend(
+    queries: jax.Array,
+    keys: jax.Array,
+    values: jax.Array,
+    layer: tuple[KeyValues, KeyValues],
+  ) -> tuple[jax.Array, KeyValues]:
+    own = attention.entry(keys, values)
+    masks = sees_prefix, sees_past, jnp.tri(width, dtype=bool)[None]
+    blocks = list(zip([*layer, own], masks, strict=True))
+    return attention.attention(queries, blocks), own
+
+  def unread(x: jax.Array) -> jax.Array:
+    at = jnp.expand_dims(slots, range(2, x.ndim))
+    return jnp.take_along_axis(x, at, 1, mode="clip")
+
+  tokens, embedded = state.buffer.tokens, None
+  if tokens.vector is not None:
+    embedded = unread(tokens.vector), vectors.is_vector(unread(tokens.source))
+  hidden, new = policy.hidden(
+    params,
+    unread(tokens.ids),
+    jnp.minimum(state.start[:, None] + slots, policy.model.max_positions - 1),
+    attend,
+    (state.prefixes, cache.rows),
+    embedded,
+  )
+  slots = jnp.where(slots < goal[:, None], slots, size)
+
+  def store(old: jax.Array, new: jax.Array) -> jax.Array:
+    # Indexing every leading axis lets XLA write in place, with no transposed copy.
+    layer, row, head, _ = jnp.indices(new.shape[:4], sparse=True)
+    return old.at[layer, row, head, slots[:, None]].set(new, mode="drop")
+
+  rows = jax.tree.map(store, cache.rows, new)
+  last = jnp.take_along_axis(hidden, jnp.maximum(count - 1, 0)[:, None, None], 1)[:, 0]
+  return KVCache(
+    rows=sharding.constrain(policy.mesh, rows, None, "batch", "heads"),
+    length=cache.length + count,
+    hidden=jnp.where(count[:, None] > 0, last, cache.hidden),
+  )

@@ -1,0 +1,118 @@
+"""A model with its action space, heads, compute dtype and mesh."""
+
+import contextlib
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+
+from arl_jax import sharding
+from arl_jax.models import attention, value_head
+from arl_jax.models.attention import KeyValues
+from arl_jax.models.interface import Attend, Model, Params
+from arl_jax.sampling.actions import ActionSpace
+from arl_jax.sampling.distribution import Distribution
+from arl_jax.trajectory import Prefixes
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Policy:
+  """The static description of an agent, without its weights.
+
+  The weights are `{"model": ...}`, with `"critic"` too if there is a value head.
+  `kernel` computes attention for prefixes and in the update. `image_size` is the side
+  of the images that the agent is shown. `reads_vectors` says whether its rows hold
+  input embeddings beside token ids.
+  """
+
+  model: Model
+  actions: ActionSpace
+  mesh: Mesh
+  dtype: Any = jnp.float32
+  kernel: attention.Kernel = attention.attention
+  image_size: int = 0
+  reads_vectors: bool = False
+
+  @functools.cached_property
+  def distribution(self) -> Distribution:
+    """The one softmax that the sampler, the learner and the reference all use."""
+    chat = self.actions.chat
+    return Distribution(
+      chat.vocabulary.size,
+      chat.stop_ids,
+      self.actions.config.temperature,
+      self.actions.alphabet,
+    )
+
+  @functools.cached_property
+  def width(self) -> int:
+    """The size of the model's hidden states."""
+    shapes = jax.eval_shape(self.model.init, jax.eval_shape(jax.random.key, 0))
+    return jax.eval_shape(self.model.output_matrix, shapes).shape[1]
+
+  def precision(self) -> contextlib.AbstractContextManager[Any]:
+    """A context to trace in, so that accelerators do not round float32 matmuls."""
+    exact = self.dtype == jnp.float32
+    return jax.default_matmul_precision("highest" if exact else "default")
+
+  def cast(self, params: Params) -> Params:
+    """The weights, or some of them, with the model's in the compute dtype."""
+    return {
+      name: jax.tree.map(lambda x: x.astype(self.dtype), part)
+      if name == "model"
+      else part
+      for name, part in params.items()
+    }
+
+  def for_decoding(self, params: Params) -> Params:
+    """The weights, laid out for the many small forward passes of decoding."""
+    return params | {"model": self.model.for_decoding(params["model"])}
+
+  def head(self, params: Params) -> jax.Array:
+    """The matrix that `distribution` multiplies hidden states by."""
+    return self.distribution.head(self.model.output_matrix(params["model"]))
+
+  def value(self, params: Params, hidden: jax.Array) -> jax.Array:
+    """The critic's estimates; zeros without a critic."""
+    if "critic" not in params:
+      return jnp.zeros(hidden.shape[:-1])
+    return value_head.apply(params["critic"], hidden)
+
+  def hidden(
+    self,
+    params: Params,
+    tokens: jax.Array,
+    positions: jax.Array,
+    attend: Attend,
+    cache: Any,
+    embedded: tuple[jax.Array, jax.Array] | None = None,
+  ) -> tuple[jax.Array, Any]:
+    """`Model.hidden`, with a sharding constraint on each layer's activations."""
+
+    def by_head(arrays: Any) -> Any:
+      return sharding.constrain(self.mesh, arrays, "batch", None, "heads")
+
+    def sharded(
+      queries: jax.Array, keys: jax.Array, values: jax.Array, cache: Any
+    ) -> tuple[jax.Array, Any]:
+      output, entry = attend(by_head(queries), by_head(keys), by_head(values), cache)
+      return by_head(output), sharding.constrain(self.mesh, entry, "batch", "heads")
+
+    tokens, positions = sharding.constrain(self.mesh, (tokens, positions), "batch")
+    more = (
+      {"embedded": (embedded[0].astype(self.dtype), embedded[1])} if embedded else {}
+    )
+    hidden, entries = self.model.hidden(
+      params["model"], tokens, positions, sharded, cache, **more
+    )
+    return sharding.constrain(self.mesh, hidden, "batch"), entries
+
+  def prefill_prefixes(self, params: Params, prefixes: Prefixes) -> KeyValues:
+    """Every layer's keys and values: `[layers, P, kv_heads, L, head_dim]`."""
+    size = prefixes.ids.shape[1]
+    positions = jnp.broadcast_to(jnp.arange(size), prefixes.ids.shape)
+    attend = attention.causal(size, self.kernel)
+    return self.hidden(params, prefixes.ids, positions, attend, None)[1]

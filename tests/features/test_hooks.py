@@ -1,0 +1,194 @@
+"""A user's own feature, through `--train.hooks`."""
+
+import inspect
+import re
+
+import agents
+import commands
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import resources
+
+import arl_jax
+from arl_jax import StepHook, UsageError
+from arl_jax.run import cli
+from arl_jax.run.storage import episodes
+from arl_jax.run.storage.folder import RunFolder
+from experiments import length_bonus
+
+pytestmark = pytest.mark.xdist_group("hooks")
+
+EXAMPLE = "--train.hooks=experiments.length_bonus:LengthBonus"
+SMALL = [
+  "--config=quickstart",
+  "--model.width=8",
+  "--model.layers=1",
+  "--model.heads=2",
+]
+SMALL += ["--rollout.groups=2", "--rollout.group_size=2", "--train.episodes_every=1"]
+
+
+def run(*arguments):
+  return cli.run(["arl-jax", *map(str, arguments)])
+
+
+@pytest.fixture(
+  scope="module", params=["guess", pytest.param("hosted_guess", marks=pytest.mark.slow)]
+)
+def resumed(request, tmp_path_factory):
+  """Three steps with the example, of which the last is after a resume."""
+  workdir = tmp_path_factory.mktemp("hooks") / "run"
+  flags = *SMALL, EXAMPLE, f"--env.name={request.param}", f"--workdir={workdir}"
+  assert run("train", *flags, "--train.steps=2") == 0
+  assert run("train", f"--workdir={workdir}", "--train.steps=3") == 0
+  return workdir
+
+
+def test_the_examples_weight_follows_the_lengths_across_a_resume(resumed):
+  weight = 0
+  for line in commands.metrics(resumed):
+    length = line["sampled_tokens"] / 4
+    assert line["length_weight"] == pytest.approx(weight, abs=1e-7)
+    assert line["reward/length"] == pytest.approx(weight * length, abs=1e-6)
+    assert line["return"] == pytest.approx(line["success"] + weight * length, abs=1e-6)
+    weight += 0.01 * (3 - length)
+  assert line["length_weight"] != 0
+  stored = commands.checkpoint(resumed, 3)["carried.LengthBonus"]
+  assert stored == pytest.approx(weight, abs=1e-7)
+
+
+def test_its_reward_is_stored_and_a_replay_says_that_it_is_unchecked(resumed, capsys):
+  folder = RunFolder(resumed)
+  record = next(episodes.read_file(folder, episodes.files(folder)[-1]))
+  weight = commands.metrics(resumed)[-1]["length_weight"]
+  assert record["turns"][0]["rewards"]["length"] == pytest.approx(weight)
+  assert run("replay", f"--workdir={resumed}") == 0
+  assert (
+    "Not checked: the reward 'length', as a hook added it." in capsys.readouterr().out
+  )
+
+
+def test_a_resumed_run_keeps_its_hooks(resumed, capsys):
+  assert run("train", f"--workdir={resumed}", "--train.hooks=", "--train.steps=4") == 2
+  assert "train.hooks is" in capsys.readouterr().err
+
+
+def test_the_manual_shows_the_example_which_uses_only_public_names():
+  page = (resources.ROOT / "docs/how_to/hooks.md").read_text()
+  assert inspect.getsource(length_bonus.LengthBonus) in page
+  imported = re.findall(
+    r"^(?:from|import) (\S+)", inspect.getsource(length_bonus), re.M
+  )
+  assert imported == ["arl_jax", "arl_jax.trajectory"]
+  assert all(
+    f"| `{x}(" in page for x, y in vars(StepHook).items() if callable(y) and x[0] != "_"
+  )
+
+
+class Doubled(StepHook):
+  def before_update(self, context, batch):
+    return batch._replace(advantages=2 * batch.advantages)
+
+
+class Bonus(StepHook):
+  def loss(self, context, scores, batch):
+    return -0.25 * scores.entropy
+
+
+class SameTask(StepHook):
+  def choose_tasks(self, context, tasks):
+    return tasks._replace(seed=jnp.broadcast_to(tasks.seed[0], tasks.seed.shape))
+
+
+@pytest.mark.slow
+def test_hooks_choose_tasks_edit_the_batch_and_add_a_loss():
+  def trainer(hooks, entropy_coef):
+    return agents.learner(
+      model__layers=1,
+      train__hooks=hooks,
+      algo__entropy_coef=entropy_coef,
+      optim__name="sgd",
+      optim__clip_norm=0,
+    )
+
+  hooked, plain = trainer([SameTask, Doubled, Bonus], 0), trainer([], 0.125)
+  state = agents.random_state(plain)
+  got, _, played = jax.jit(hooked.advance)(state)
+  assert len(np.unique(played.episodes.task_seed, axis=0)) == 1
+  # Twice the advantages and twice the entropy bonus make twice the step.
+  want, _ = jax.jit(plain.update)(state, played)
+  steps = (jax.tree.map(np.subtract, x.params, state.params) for x in (got, want))
+  agents.assert_trees_close(
+    next(steps), jax.tree.map(lambda x: 2 * x, next(steps)), 1e-3
+  )
+
+
+class Forgetful(StepHook):
+  def before_advantages(self, context, trajectory):
+    trajectory.with_rewards(more=trajectory.turns.reward)
+
+
+class ByEpisode(StepHook):
+  def add_rewards(self, context, trajectory):
+    return trajectory.with_rewards(more=trajectory.returns)
+
+
+class Early(StepHook):
+  def add_rewards(self, context, trajectory):
+    context.metrics["seen"] = 1.0
+    return trajectory
+
+
+class EarlyState(StepHook):
+  def init(self, blank):
+    return {"count": 0}
+
+  def choose_tasks(self, context, tasks):
+    context.state["count"] += 1
+    return tasks
+
+
+class Growing(StepHook):
+  def init(self, blank):
+    return 0.0
+
+  def after_rollout(self, context, trajectory):
+    context.state = trajectory.returns
+
+
+class Wordy(StepHook):
+  def before_advantages(self, context, trajectory):
+    context.metrics["returns"] = trajectory.returns
+    return trajectory
+
+
+@pytest.mark.parametrize(
+  ("hooks", "message"),
+  [
+    (Forgetful, "Forgetful.before_advantages returned nothing"),
+    (ByEpisode, r"'more' the shape \(16,\). Give .* \(16, 4\)"),
+    (Early, "Early.add_rewards cannot keep state or log"),
+    (EarlyState, "EarlyState.choose_tasks cannot keep state"),
+    (Growing, r"state of Growing changed from the shapes \(\) to \(16,\)"),
+    (Wordy, "'returns', which is no scalar"),
+    ([Doubled, Doubled], "same `name`"),
+    ("agents:Gpt", "subclass of arl_jax.StepHook"),
+    ("nowhere:Hook", "Cannot import 'nowhere'"),
+    ("LengthBonus", "not of the form module:Class"),
+  ],
+)
+def test_a_mistake_is_named_before_anything_is_compiled(hooks, message):
+  with pytest.raises(UsageError, match=message):
+    agents.learner(train__hooks=hooks)
+
+
+@pytest.mark.parametrize("given", ["a:B,c:D", "a:B, c:D", "[a:B, c:D]", ["a:B", "c:D"]])
+def test_several_hooks_are_given_with_commas_or_as_a_list(given):
+  assert arl_jax.load_config(None, {"train.hooks": given}).train.hooks == ("a:B", "c:D")
+
+
+def test_an_offline_stage_refuses_hooks():
+  with pytest.raises(UsageError, match=r"calls no train\.hooks"):
+    arl_jax.load_config("smollm2_dpo", {"train.hooks": "a:B"})
