@@ -1,4 +1,4 @@
-"""Asks a model other than the policy: a judge, a reward model or a simulated user.
+"""Calls an auxiliary model: an LLM judge, a reward model or a simulated user.
 
 A model is a hub name, a folder, a run's folder, or an OpenAI-compatible endpoint, as in
 `http://host:8000/v1#served-name`. This module imports no JAX, so workers can use it.
@@ -20,10 +20,7 @@ from arl_jax.errors import UsageError
 __all__ = ["complete", "score", "weigh"]
 
 Messages = Sequence[Mapping[str, str]]
-"""Each with `role` and `content`: perhaps a system prompt, then user and assistant."""
-
-
-_handler: Callable[[Request], Any] | None = None
+"""Chat messages: an optional system prompt, then user and assistant in turn."""
 
 
 def complete(
@@ -34,7 +31,7 @@ def complete(
   seed: int = 0,
   temperature: float = 0.0,
 ) -> str:
-  """The model's reply to messages that end with the user's.
+  """The model's completion of a conversation that ends with a user message.
 
   Raises:
     InfrastructureError: If an endpoint gives no usable reply.
@@ -51,36 +48,35 @@ def complete(
     return endpoint.complete(
       model, messages, max_tokens=max_tokens, seed=seed, temperature=temperature
     )
-  return _ask(Complete(model, conversation, max_tokens, seed, temperature))
+  return _handler(Complete(model, conversation, max_tokens, seed, temperature))
 
 
 def weigh(model: str, messages: Messages, words: Sequence[str]) -> list[float]:
-  """How likely a local model is to open its reply with each word's first token.
+  """The log-probability that a local model's reply starts with each word's first token.
 
-  Returns:
-    Log-probabilities. All are minus infinity if the messages are too long to read.
+  All are minus infinity if the messages do not fit in the model's context.
   """
-  return _ask(Weigh(_local(model), _conversation(messages, last="user"), tuple(words)))
+  request = Weigh(_local(model), _conversation(messages, last="user"), tuple(words))
+  return _handler(request)
 
 
 def score(run: str, messages: Messages) -> float:
-  """A reward model's score of messages that end with the assistant's."""
-  return _ask(Score(_local(run), _conversation(messages, last="assistant")))
+  """A reward model's score of a conversation that ends with an assistant message."""
+  return _handler(Score(_local(run), _conversation(messages, last="assistant")))
 
 
 def answer(request: Request) -> Any:
-  """Serves a request in this process. The first one for a model loads it."""
+  """Serves a request in this process. A model is loaded on its first request."""
   return imports.load(arl_jax.LOCAL_MODELS)(request)
 
 
+_handler: Callable[[Request], Any] = answer
+
+
 def route(handler: Callable[[Request], Any] | None) -> None:
-  """Gives local requests to `handler`; with `None`, to `answer` again."""
+  """Sends requests for local models to `handler`. `None` restores `answer`."""
   global _handler
-  _handler = handler
-
-
-def _ask(request: Request) -> Any:
-  return (_handler or answer)(request)
+  _handler = handler or answer
 
 
 def _name(model: str) -> str:

@@ -17,15 +17,15 @@ from arl_jax.errors import InfrastructureError, UsageError
 # Not OPENAI_API_KEY, which would then be sent to whatever server a config names.
 KEY = "ARL_JAX_API_KEY"
 TIMEOUT = "ARL_JAX_API_TIMEOUT"
-# Under a step's own time limit, so that a silent server is not blamed on the agent.
+# Less than the step timeout, so that a silent server is not blamed on the agent.
 _SECONDS = 20.0
 _TOO_LONG = re.compile("context|too long", re.IGNORECASE)
 _PAUSES = (0.0, 0.25, 0.5, 1.0)
-_MOST_BYTES = 2**20
+_MAX_BYTES = 2**20
 
 
 def is_url(model: str) -> bool:
-  """Whether a model's name is that of an endpoint."""
+  """Whether a model name is an endpoint's URL."""
   return model.lower().startswith(("http://", "https://"))
 
 
@@ -39,7 +39,7 @@ def complete(url: str, messages: Sequence[Mapping[str, str]], **settings: Any) -
     headers["Authorization"] = f"Bearer {key}"
   request = urllib.request.Request(address, json.dumps(body).encode(), headers)
   deadline = time.monotonic() + _seconds()
-  trouble = "timed out"
+  cause = "timed out"
   for pause in _PAUSES:
     if time.monotonic() + pause >= deadline:
       break
@@ -47,37 +47,35 @@ def complete(url: str, messages: Sequence[Mapping[str, str]], **settings: Any) -
     try:
       status, reply = _post(request, deadline)
     except (OSError, http.client.HTTPException) as error:
-      trouble = _quote(str(error))
+      cause = _quote(str(error))
       continue
     if status == 200:
       return _content(address, reply)
-    trouble = f"HTTP {status} {_quote(reply.decode(errors='replace'))}".strip()
+    cause = f"HTTP {status} {_quote(reply.decode(errors='replace'))}".strip()
     if status in (401, 403):
-      raise UsageError(
-        f"{address} refused access ({trouble}). Put a valid key in {KEY}."
-      )
+      raise UsageError(f"{address} refused access ({cause}). Put a valid key in {KEY}.")
     if status in (404, 405) or 300 <= status < 400:
       raise UsageError(
-        f"{address} does not serve {name or 'a model'} ({trouble}). Give the server's "
+        f"{address} does not serve {name or 'a model'} ({cause}). Give the server's "
         "final address and the model's name, as in http://HOST/v1#NAME."
       )
-    if status == 413 or (status in (400, 422) and _TOO_LONG.search(trouble)):
-      # Left out of the loss, long replies would escape being judged.
-      raise ValueError(f"{address} finds the request too long: {trouble}")
+    if status == 413 or (status in (400, 422) and _TOO_LONG.search(cause)):
+      # An InfrastructureError drops the episode, so long replies would go unjudged.
+      raise ValueError(f"{address} finds the request too long: {cause}")
     if status < 500 and status not in (408, 429):
       break
-  raise InfrastructureError(f"{address} gave no reply: {trouble}")
+  raise InfrastructureError(f"{address} gave no reply: {cause}")
 
 
 def _parse(url: str) -> tuple[str, str]:
-  """The address to post to, and the model's name. No error repeats the URL."""
+  """The address to post to, and the model name. Errors never quote the URL."""
   base, _, name = url.partition("#")
   try:
     parts = urllib.parse.urlsplit(base)
-    sound = parts.hostname and parts.port != 0 and base.isascii() and " " not in base
+    valid = parts.hostname and parts.port != 0 and base.isascii() and " " not in base
   except ValueError:
-    sound = False
-  if not sound:
+    valid = False
+  if not valid:
     raise UsageError("An endpoint is named as in http://HOST:PORT/v1#NAME.")
   if "@" in parts.netloc or parts.query:
     raise UsageError(
@@ -106,14 +104,14 @@ def _seconds() -> float:
 
 
 class _NoRedirects(urllib.request.HTTPRedirectHandler):
-  """urllib would take the key along to the new address."""
+  """Refuses redirects, since urllib would send the API key to the new address."""
 
   def redirect_request(self, *_: Any, **__: Any) -> None:
     return None
 
 
 def _post(request: urllib.request.Request, deadline: float) -> tuple[int, bytes]:
-  """The status and the body, of which little more than `_MOST_BYTES` is read."""
+  """The status and the body. Reading stops just after `_MAX_BYTES`."""
   opener = urllib.request.build_opener(_NoRedirects)
   try:
     response = opener.open(request, timeout=max(deadline - time.monotonic(), 0.01))
@@ -121,7 +119,7 @@ def _post(request: urllib.request.Request, deadline: float) -> tuple[int, bytes]
     response = error
   body = bytearray()
   with response:
-    while len(body) <= _MOST_BYTES and (piece := response.read1(2**16)):
+    while len(body) <= _MAX_BYTES and (piece := response.read1(2**16)):
       if time.monotonic() > deadline:
         raise TimeoutError("timed out")
       body += piece
@@ -129,10 +127,10 @@ def _post(request: urllib.request.Request, deadline: float) -> tuple[int, bytes]
 
 
 def _content(address: str, reply: bytes) -> str:
-  if len(reply) > _MOST_BYTES:
-    raise InfrastructureError(f"{address} sent more than {_MOST_BYTES:,} bytes.")
+  if len(reply) > _MAX_BYTES:
+    raise InfrastructureError(f"{address} sent more than {_MAX_BYTES:,} bytes.")
   try:
-    # A refusal, or a thought that used up the tokens, has null here.
+    # The content is null after a refusal, or if reasoning used up `max_tokens`.
     content = json.loads(reply)["choices"][0]["message"]["content"] or ""
   except (ValueError, LookupError, TypeError, RecursionError):
     content = None
@@ -143,7 +141,7 @@ def _content(address: str, reply: bytes) -> str:
 
 
 def _quote(text: str) -> str:
-  """A server's words on one short line, without the key, which some repeat."""
+  """A server's message on one short line, with any echo of the API key masked."""
   if key := _key():
     text = text.replace(key, "***")
   return " ".join(text.split())[:200]

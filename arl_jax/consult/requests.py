@@ -1,10 +1,10 @@
-"""What can be asked of a local model. A worker sends these to the training process."""
+"""Requests to a local model, which a worker sends to the training process."""
 
 from typing import NamedTuple
 
 
 class Conversation(NamedTuple):
-  """Messages by role. The user speaks first, and the two take turns."""
+  """Messages by role. User (`asked`) and assistant alternate, the user first."""
 
   system: str
   asked: tuple[str, ...]
@@ -12,7 +12,7 @@ class Conversation(NamedTuple):
 
 
 class Complete(NamedTuple):
-  """The request of `complete`."""
+  """The arguments of `consult.complete`."""
 
   model: str
   conversation: Conversation
@@ -22,7 +22,7 @@ class Complete(NamedTuple):
 
 
 class Weigh(NamedTuple):
-  """The request of `weigh`."""
+  """The arguments of `consult.weigh`."""
 
   model: str
   conversation: Conversation
@@ -30,7 +30,7 @@ class Weigh(NamedTuple):
 
 
 class Score(NamedTuple):
-  """The request of `score`."""
+  """The arguments of `consult.score`."""
 
   model: str
   conversation: Conversation

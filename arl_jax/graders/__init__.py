@@ -1,4 +1,4 @@
-"""Graders: functions that judge what a model wrote. Importing them starts no JAX."""
+"""Graders (reward functions) that score a model's response. They import no JAX."""
 
 from arl_jax.graders.calls import function_calls
 from arl_jax.graders.code import python_tests

@@ -1,7 +1,7 @@
-"""The program of both sandboxes of `python_tests`: the judge's and the solution's.
+"""The script that both sandboxes of `python_tests` run: the judge and the solution.
 
-They exchange lines of JSON. Plain values are copied. Any other object stays where it
-is, and the other side gets a `Remote`. Only the judge's copy of this can be trusted.
+They exchange lines of JSON. Plain values are copied. Any other object stays in its
+process, and the other side gets a `Remote` proxy. Only the judge's side is trusted.
 """
 
 import builtins
@@ -45,7 +45,7 @@ _OPERATIONS |= {
 
 
 class Remote:
-  """An object of the other process. It equals only itself, and has no order."""
+  """A proxy for an object in the other process. It equals only itself."""
 
   def __init__(self, peer: "Peer", number: int) -> None:
     vars(self).update(_peer=peer, _number=number)
@@ -71,7 +71,7 @@ for _name in _OPERATIONS.keys() - {"getattr"}:
 
 
 class Peer:
-  """One end of the exchange, which does only `operations` for the other."""
+  """One end of the RPC channel. The other end may request only `operations`."""
 
   def __init__(self, operations: dict[str, Callable[..., Any]]) -> None:
     self.operations = operations
@@ -144,7 +144,7 @@ class Peer:
     return makers[kind](data)
 
   def ask(self, operation: str, /, *args: Any, **kwargs: Any) -> Any:
-    """Has the other side do something, and serves its calls back meanwhile."""
+    """Runs an operation on the other side, and serves its callbacks meanwhile."""
     self.send(["ask", operation, self.encode((args, kwargs))])
     try:
       while (reply := self.receive())[0] == "ask":
@@ -154,7 +154,7 @@ class Peer:
         _update((args, kwargs), changed)
       error = _error(value[0], value[1], operation) if kind == "raised" else None
     except Exception:
-      os._exit(1)  # A test that expects an exception must not be given this one.
+      os._exit(1)  # A test that expects an exception must not pass on this error.
     if error:
       raise error
     if operation == "call":
@@ -184,7 +184,7 @@ def _error(name: str, message: str, operation: str) -> Exception:
 
 
 def _update(old: Any, new: Any) -> Any:
-  """Repeats in `old` the changes that the other side made to its copy."""
+  """Applies to `old`, in place, the changes that the other side made to its copy."""
   if type(old) is not type(new):
     return new
   if isinstance(old, list | tuple):
@@ -205,7 +205,7 @@ def _update(old: Any, new: Any) -> Any:
 
 
 def solve() -> None:
-  """Runs the solution, and does with its objects whatever the judge asks."""
+  """Runs the solution, and serves the judge's operations on its objects."""
   module = sys.modules["solution"] = types.ModuleType("solution")
 
   def load(code: str, names: list[str]) -> dict[str, Any]:
@@ -218,7 +218,7 @@ def solve() -> None:
 
 
 def judge() -> None:
-  """Loads the solution, then runs each test that comes, and gives a verdict on each."""
+  """Loads the solution, then runs each test that it receives and sends the result."""
   peer = Peer({"call": operator.call})
   job, scope = peer.receive(), {"__name__": "tests"}
 
@@ -240,7 +240,7 @@ def judge() -> None:
     except Exception as error:
       fault = f"{type(error).__name__}: {str(error)[:200]}".removesuffix(": ")
       if isinstance(error, AssertionError) and peer.returned:
-        fault = f"got {_Short().repr(peer.returned[0])}"
+        fault = f"got {_ShortRepr().repr(peer.returned[0])}"
     peer.send({"fault": fault})
 
   verdict(prepare)
@@ -251,7 +251,7 @@ def judge() -> None:
     verdict(exec, test, dict(scope))
 
 
-class _Short(reprlib.Repr):
+class _ShortRepr(reprlib.Repr):
   def repr_Remote(self, x: Remote, level: int) -> str:
     return "<object>"
 

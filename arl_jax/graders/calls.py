@@ -7,13 +7,13 @@ from typing import Any
 from arl_jax.tools import BadCall, Call, parse_calls
 
 Accepted = Sequence[Mapping[str, Mapping[str, Sequence[Any]]]]
-_PLAIN = str.maketrans("'", '"', " ,./-_*^")
+_NORMALIZE = str.maketrans("'", '"', " ,./-_*^")
 
 
 def function_calls(
   response: str, accepted: Accepted | str, tools: Sequence[Mapping[str, Any]] = ()
 ) -> float:
-  """1 if a reply makes just the accepted calls, in any order; else 0.
+  """1 if a response makes exactly the accepted calls, in any order; else 0.
 
   >>> call = '{"name": "weather", "arguments": {"city": "new york"}}'
   >>> function_calls(call, [{"weather": {"city": ["New York"], "days": ["", 1]}}])
@@ -23,8 +23,8 @@ def function_calls(
     response: What the model wrote.
     accepted: For each call, `{name: {argument: [accepted values]}}`, where `""` lets
       the argument be left out. It may be given as JSON text.
-    tools: Their schemas, as a chat template takes them. These say which arguments are
-      required, and where 5.0 may stand for 5.
+    tools: The tool schemas, as a chat template takes them. They say which arguments
+      are required, and where 5.0 may stand for 5.
   """
   wanted = json.loads(accepted) if isinstance(accepted, str) else accepted
   schemas = {x["function"]["name"]: x["function"]["parameters"] for x in tools}
@@ -95,18 +95,18 @@ def _equal(value: Any, wanted: Any, schema: Mapping[str, Any]) -> bool:
   if wanted == "" and kind not in (None, "string"):
     return kind == "array" and value == []
   if isinstance(wanted, str):
-    return isinstance(value, str) and _plain(value) == _plain(wanted)
+    return isinstance(value, str) and _normalized(value) == _normalized(wanted)
   if type(value) is float and type(wanted) is int and kind != "number":
     return False
   return isinstance(value, bool) == isinstance(wanted, bool) and value == wanted
 
 
-def _plain(text: str) -> str:
-  return text.translate(_PLAIN).lower()
+def _normalized(text: str) -> str:
+  return text.translate(_NORMALIZE).lower()
 
 
 def _all_paired(fits: Sequence[Sequence[int]]) -> bool:
-  """Whether each call can have an accepted one to itself, by augmenting paths."""
+  """Whether calls and accepted calls match one to one (bipartite matching)."""
   owner: dict[int, int] = {}
 
   def place(call: int, tried: set[int]) -> bool:

@@ -1,9 +1,8 @@
-"""Grades Python by tests that run outside the process of the code that they test."""
+"""Grades Python code with unit tests that run in a different process."""
 
 import ast
 import builtins
 import contextlib
-import functools
 import json
 import pathlib
 import sys
@@ -18,6 +17,7 @@ from arl_jax.errors import UsageError
 
 _LIMITS = sandbox.Limits()
 _MESSAGE_BYTES = 2**24
+_PEER_SCRIPT = pathlib.Path(__file__).with_name("_peer.py").read_text()
 
 
 def python_tests(
@@ -29,7 +29,7 @@ def python_tests(
   limits: sandbox.Limits = _LIMITS,
   total_seconds: float = 20.0,
 ) -> float:
-  """The share of `tests` that `code` passes.
+  """The fraction of `tests` that `code` passes.
 
   The code runs in one sandbox and the tests in another, and only plain data crosses.
   Built-ins and standard modules are the tests' own. Any other name that the tests use
@@ -37,11 +37,11 @@ def python_tests(
 
   Args:
     code: The solution's source.
-    tests: Each is an assert statement, or a few statements that must not raise. One
-      text is split by `split_tests`.
-    setup: Source that runs before the tests, on their side: imports and helpers.
-    names: Taken from the code even if they are built in, or defined by `setup`.
-    limits: Of each sandbox. `seconds` is for each test.
+    tests: Each is an assert statement, or a few statements that must not raise. A
+      single string is split by `split_tests`.
+    setup: Imports and helpers, which run before the tests in the tests' sandbox.
+    names: Names to take from the code even if they are built in or `setup` has them.
+    limits: The limits of each sandbox. `seconds` applies to each test.
     total_seconds: Tests that have not passed by then fail.
   """
   tests = split_tests(tests) if isinstance(tests, str) else tests
@@ -50,7 +50,7 @@ def python_tests(
 
 
 def parse(source: str) -> ast.Module:
-  """The syntax tree of a task's own source, never of a model's."""
+  """The syntax tree of a task's source. Never pass model-written code here."""
   try:
     with warnings.catch_warnings(action="ignore"):
       return ast.parse(source)
@@ -61,7 +61,7 @@ def parse(source: str) -> ast.Module:
 
 
 def split_tests(source: str) -> list[str]:
-  """A test for each assert, up to any statement with an effect; the rest is one test.
+  """One test per assert, until a statement has side effects; the rest is one test.
 
   >>> split_tests("assert f(1); x = [2]; assert f(x); assert x")
   ['assert f(1)', 'x = [2]\\nassert f(x)\\nassert x']
@@ -85,9 +85,9 @@ def split_tests(source: str) -> list[str]:
 def needs(
   tests: Sequence[str], setup: str = "", names: Sequence[str] = ()
 ) -> dict[str, list[str]]:
-  """The tests' names: the solution's, those it must define, and modules to import.
+  """The names that the tests take from the solution or require, and their modules.
 
-  The solution has no say in this, or it could bring its own `abs` or `math`.
+  Only the tests decide this, or a solution could bring its own `abs` or `math`.
   """
   if not tests:
     raise UsageError("There are no tests. Give at least one assert statement.")
@@ -134,28 +134,23 @@ def faults(
   job = {"code": code, "setup": setup, **needs(tests, setup, names)}
   left, deadline = list(tests), time.monotonic() + total_seconds
   while left:
-    with contextlib.closing(_Trial(limits, deadline)) as trial:
-      if fault := trial.verdict(job):
+    with contextlib.closing(_TestSession(limits, deadline)) as session:
+      if fault := session.verdict(job):
         yield from [fault] * len(left)
         return
-      while left and not trial.broken:
-        yield trial.verdict(left.pop(0))
+      while left and not session.broken:
+        yield session.verdict(left.pop(0))
 
 
-@functools.cache
-def _program() -> str:
-  return pathlib.Path(__file__).with_name("_peer.py").read_text()
-
-
-class _Trial:
-  """The judge and the solution. Only the judge's pipe can carry a verdict."""
+class _TestSession:
+  """The judge's sandbox and the solution's. Only the judge can send a verdict."""
 
   def __init__(self, limits: sandbox.Limits, deadline: float) -> None:
     self.broken, self._seconds, self._deadline = False, limits.seconds, deadline
     with contextlib.ExitStack() as stack:
       self._judge, self._solution = (
         stack.enter_context(
-          sandbox.start([sys.executable, "-c", _program(), role], limits=limits)
+          sandbox.start([sys.executable, "-c", _PEER_SCRIPT, role], limits=limits)
         )
         for role in ("judge", "solve")
       )
@@ -164,16 +159,16 @@ class _Trial:
   def verdict(self, work: Any) -> str:
     end = min(self._deadline, time.monotonic() + self._seconds)
 
-    def tell(process: sandbox.Process, line: bytes) -> bytes:
+    def exchange(process: sandbox.Process, line: bytes) -> bytes:
       process.write(line + b"\n", end - time.monotonic())
       return process.read_until(b"\n", end - time.monotonic(), _MESSAGE_BYTES)
 
     try:
-      said = tell(self._judge, json.dumps(work).encode())
-      while not said.startswith(b"{"):
-        said = tell(self._judge, tell(self._solution, said))
+      message = exchange(self._judge, json.dumps(work).encode())
+      while not message.startswith(b"{"):
+        message = exchange(self._judge, exchange(self._solution, message))
     except (TimeoutError, EOFError, BrokenPipeError) as error:
       self.broken = True
       slow = isinstance(error, TimeoutError)
       return "it ran out of time" if slow else "it exited, or used too much memory"
-    return strings.encodable(json.loads(said)["fault"])
+    return strings.encodable(json.loads(message)["fault"])

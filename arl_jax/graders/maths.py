@@ -1,6 +1,5 @@
 """Finds the final answer to a maths problem, and compares it with the reference."""
 
-import functools
 import re
 from fractions import Fraction
 
@@ -37,7 +36,7 @@ _NUMBER = re.compile(
 )
 _FRACTION = re.compile(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}")
 _CURRENCY = re.compile(r"\\?[$€£]")
-# These are known to use up the time limit.
+# Power towers and huge exponents, which are known to use up the time limit.
 _HUGE = re.compile(r"(?:\d+ *(?:\^|\*\*)[ {(]*){3}\d|\d[eE][-+]?\d{4}")
 
 
@@ -53,30 +52,25 @@ def math_answer(response: str, answer: str | float) -> bool:
     response: What the model wrote.
     answer: A number, LaTeX, or a worked solution that ends as a response does.
   """
-  said, right = final(response), final(str(answer))
-  if not said or not right or max(len(said), len(right)) > MAX_CHARS:
+  predicted, gold = final(response), final(str(answer))
+  if not predicted or not gold or max(len(predicted), len(gold)) > MAX_CHARS:
     return False
-  if said == right:
+  if predicted == gold:
     return True
-  if expected := _number(right):
-    # Working such as 9 * 2 = 18 ends in its result. A list of equations does not.
-    working, _, result = said.rpartition("=")
-    alone = not re.search(r",(?!\d{3})|\bor\b|\band\b|[<>!]", working)
+  if expected := _number(gold):
+    # A calculation such as 9 * 2 = 18 ends in its result. A list of equations does not.
+    calculation, _, result = predicted.rpartition("=")
+    alone = not re.search(r",(?!\d{3})|\bor\b|\band\b|[<>!]", calculation)
     if alone and (found := _number(result)):
       return _equal(found, expected)
-    if not re.search(r"[\d\\]", said):
+    if not re.search(r"[\d\\]", predicted):
       return False
-    if all(listed := [_number(x) for x in said.split(",")]):
+    if all(listed := [_number(x) for x in predicted.split(",")]):
       return all(x and _equal(x, expected) for x in listed)
-  if _HUGE.search(said):
+  if _HUGE.search(predicted):
     return False
-  _require()
-  return symbolic.equal(said, right)
-
-
-@functools.cache
-def _require() -> None:
   imports.require("math_verify", "math")
+  return symbolic.equal(predicted, gold)
 
 
 def final(text: str) -> str:
@@ -112,7 +106,7 @@ def _is_prose(text: str) -> bool:
 
 
 def _is_sentence(text: str) -> bool:
-  """Whether a last "!" exclaims. After one digit or letter, it is a factorial."""
+  """Whether a final "!" is punctuation. After one digit or letter it is a factorial."""
   return not re.fullmatch(r"\W*\w!\W*", text)
 
 
@@ -120,7 +114,7 @@ def _formulas(text: str) -> list[str]:
   found, at = [], 0
   while match := _MATHS.search(text, at):
     formula = match["a"] or match["b"]
-    if formula and _is_prose(formula):  # What lies between two prices is no formula.
+    if formula and _is_prose(formula):  # The prose between two prices.
       price = re.compile(_TERM).match(text, match.start())
       found += [price[0]] if price else []
       at = price.end() if price else match.start() + 1
@@ -131,14 +125,14 @@ def _formulas(text: str) -> list[str]:
 
 
 def canonical(response: str) -> str:
-  r"""The final answer, with one spelling for each plain number.
+  r"""The final answer, normalized so that equal numbers have the same text.
 
   >>> canonical(r"So \boxed{\frac{2}{4}}."), canonical("The answer is 0.50")
   ('1/2', '1/2')
   """
-  said = final(response)[:MAX_CHARS]
-  number = _number(said)
-  return f"{number[0]}{'%' * number[1]}" if number else said
+  predicted = final(response)[:MAX_CHARS]
+  number = _number(predicted)
+  return f"{number[0]}{'%' * number[1]}" if number else predicted
 
 
 def _number(text: str) -> tuple[Fraction, bool] | None:
@@ -151,8 +145,8 @@ def _number(text: str) -> tuple[Fraction, bool] | None:
   return Fraction(match["sign"] + digits), bool(match["percent"])
 
 
-def _equal(said: tuple[Fraction, bool], right: tuple[Fraction, bool]) -> bool:
-  (a, a_percent), (b, b_percent) = said, right
+def _equal(predicted: tuple[Fraction, bool], gold: tuple[Fraction, bool]) -> bool:
+  (a, a_percent), (b, b_percent) = predicted, gold
   pairs = [(a, b), (a / 100 if a_percent else a, b / 100 if b_percent else b)]
   # Six decimals, as in math-verify; but not all tiny numbers are the same.
   return any(

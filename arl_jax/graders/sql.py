@@ -1,4 +1,4 @@
-"""Runs a model's SQL on a database that it cannot change, and compares results."""
+"""Runs a model's SQL on a read-only database, and compares it by execution match."""
 
 import collections
 import contextlib
@@ -20,7 +20,7 @@ MAX_MEMORY = 2**28
 
 _READING = (sqlite3.SQLITE_SELECT, sqlite3.SQLITE_READ, sqlite3.SQLITE_RECURSIVE)
 _PRAGMAS = ("table_info", "table_xinfo", "table_list", "foreign_key_list", "index_list")
-_BARRED_FUNCTIONS = ("load_extension", "fts3_tokenizer")
+_BLOCKED_FUNCTIONS = ("load_extension", "fts3_tokenizer")
 _FENCED = re.compile(r"```(?:sql(?:ite)?\b)?(.*?)(?:```|$)", re.DOTALL | re.IGNORECASE)
 _TOKEN = re.compile(
   r"""--[^\n]*|/\*.*?(?:\*/|$)|('[^']*'|"[^"]*"|`[^`]*`|\[[^\]\[]*\]|\w+|\S)""",
@@ -33,14 +33,12 @@ class QueryError(Exception):
 
 
 class Result(NamedTuple):
-  """What a query returned."""
-
   columns: list[str]
   rows: list[tuple[Any, ...]]
 
   @property
   def vacuous(self) -> bool:
-    """Whether a query about nothing gives it too: no rows, or one of 0 and NULL."""
+    """Whether it is what an empty table gives: no rows, or one row of 0 and NULL."""
     return len(self.rows) < 2 and all(x in (0, None) for r in self.rows for x in r)
 
 
@@ -64,7 +62,7 @@ class Database:
     except sqlite3.Error as error:
       raise UsageError(f"Cannot read {path}: {error}. Name an SQLite file.") from None
     db.text_factory = lambda data: data.decode(errors="replace")
-    # Sorting in memory brings it under the limit, and keeps it off the disk.
+    # Sorts then run in memory, where the heap limit applies, and not on the disk.
     db.executescript(
       "PRAGMA query_only = 1; PRAGMA temp_store = MEMORY; "
       f"PRAGMA hard_heap_limit = {MAX_MEMORY}"
@@ -105,18 +103,17 @@ class Database:
     return [x[1:3] for x in self.run(f'PRAGMA table_info("{quoted}")').rows]
 
   def matches(self, query: str, gold: str) -> bool:
-    """As `sql_match`, but a `query` that fails raises `QueryError`."""
+    """Like `sql_match`, but raises `QueryError` if `query` fails."""
     try:
       right = self.run(gold)
     except QueryError as error:
       raise UsageError(f"The gold query fails: {error} Correct it.") from None
-    said = self.run(query)
+    predicted = self.run(query)
     if right.vacuous:
       return tokens(query) == tokens(gold)
-    return _same(said, right, _orders(gold))
+    return _same(predicted, right, _orders(gold))
 
   def close(self) -> None:
-    """Closes the file."""
     self._connection.close()
 
 
@@ -146,7 +143,7 @@ def unfenced(text: str) -> str:
 
 
 def tokens(query: str) -> list[str]:
-  """A query's words and signs, in lower case unless quoted, without its comments."""
+  """A query's tokens, in lower case unless quoted, without comments."""
   found = [x for x in _TOKEN.findall(query) if x not in ("", ";")]
   return [x if x[0] in "'\"" else x.lower() for x in found]
 
@@ -154,9 +151,9 @@ def tokens(query: str) -> list[str]:
 def _authorize(action: int, first: str | None, second: str | None, *_: Any) -> int:
   allowed = (
     action in _READING
-    or (action == sqlite3.SQLITE_FUNCTION and second not in _BARRED_FUNCTIONS)
+    or (action == sqlite3.SQLITE_FUNCTION and second not in _BLOCKED_FUNCTIONS)
     or (action == sqlite3.SQLITE_PRAGMA and str(first).lower() in _PRAGMAS)
-    # SQLite asks for this to set up json_each and its like, and writes nothing.
+    # SQLite asks for this to set up json_each and similar tables, and writes nothing.
     or (action == sqlite3.SQLITE_UPDATE and first == "sqlite_master")
   )
   return sqlite3.SQLITE_OK if allowed else sqlite3.SQLITE_DENY
@@ -172,10 +169,13 @@ def _orders(query: str) -> bool:
   return False
 
 
-def _same(said: Result, right: Result, ordered: bool) -> bool:
-  if (len(said.rows), len(said.columns)) != (len(right.rows), len(right.columns)):
+def _same(predicted: Result, right: Result, ordered: bool) -> bool:
+  if (len(predicted.rows), len(predicted.columns)) != (
+    len(right.rows),
+    len(right.columns),
+  ):
     return False
-  ours, theirs = _by_column(said), _by_column(right)
+  ours, theirs = _by_column(predicted), _by_column(right)
   if ordered:
     return collections.Counter(ours) == collections.Counter(theirs)
 

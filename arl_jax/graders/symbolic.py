@@ -20,7 +20,7 @@ MAX_MEMORY = 2**31
 
 
 class _Server:
-  """The process, which starts with the first question and ends with this one."""
+  """The server process. It starts on the first request, and stops at exit."""
 
   def __init__(self) -> None:
     self.forget()
@@ -29,7 +29,8 @@ class _Server:
     self._lock = threading.Lock()
     self._process: subprocess.Popen[bytes] | None = None
 
-  def ask(self, said: str, right: str) -> bool:
+  def equal(self, predicted: str, gold: str) -> bool:
+    """Whether two LaTeX formulas are equal. False if that takes over `CPU_SECONDS`."""
     with self._lock:
       reply = b""
       try:
@@ -38,11 +39,11 @@ class _Server:
           self._process = _start()
         assert self._process.stdin and self._process.stdout
         with contextlib.suppress(BrokenPipeError):
-          self._process.stdin.write(json.dumps([said, right]).encode() + b"\n")
+          self._process.stdin.write(json.dumps([predicted, gold]).encode() + b"\n")
           self._process.stdin.flush()
           reply = self._process.stdout.readline()
       finally:
-        # After an interruption, a late reply would be taken for the next question's.
+        # After an interruption, a late reply would be taken for the next request's.
         if not reply:
           self.stop()
     if not reply:
@@ -73,7 +74,4 @@ _SERVER = _Server()
 atexit.register(_SERVER.stop)
 os.register_at_fork(after_in_child=_SERVER.forget)
 
-
-def equal(said: str, right: str) -> bool:
-  """Whether two pieces of LaTeX are equal. Past `CPU_SECONDS`, they are not."""
-  return _SERVER.ask(said, right)
+equal = _SERVER.equal

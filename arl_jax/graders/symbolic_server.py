@@ -1,7 +1,7 @@
 """The script behind `symbolic`: reads pairs of formulas, and writes 1 or 0 for each.
 
-A child does the work, and the kernel kills it when its time is up. The next child is
-forked from this process, which has the library loaded, so the next answer is not late.
+A child process compares them, and the kernel kills it at the CPU time limit. The next
+child is forked from this process, which has math-verify loaded, so it starts at once.
 """
 
 import contextlib
@@ -13,7 +13,7 @@ import signal
 import sys
 
 
-def _equal(said: str, right: str) -> bool:
+def _equal(predicted: str, reference: str) -> bool:
   import math_verify
 
   config = [math_verify.LatexExtractionConfig(boxed_match_priority=0)]
@@ -21,15 +21,13 @@ def _equal(said: str, right: str) -> bool:
     math_verify.parse(
       rf"$\boxed{{{x}}}$", config, extraction_mode="first_match", parsing_timeout=None
     )
-    for x in (right, said)
+    for x in (reference, predicted)
   )
   return math_verify.verify(gold, target, timeout_seconds=None)
 
 
 def _answer_all(seconds: float, memory: int) -> None:
-  with contextlib.suppress(
-    ValueError
-  ):  # Where a lower limit holds, or none can be set.
+  with contextlib.suppress(ValueError):  # A lower limit holds, or none can be set.
     resource.setrlimit(resource.RLIMIT_AS, (memory, memory))
   for line in sys.stdin:
     # CPU time, so that a busy machine gives the same verdict.
@@ -43,7 +41,7 @@ def _serve(seconds: float, memory: int) -> None:
   signal.signal(signal.SIGINT, signal.SIG_IGN)
   signal.signal(signal.SIGPROF, signal.SIG_DFL)
   logging.disable()
-  # The parser and SymPy load much on first use, which no answer should be charged for.
+  # Warm up the parser and SymPy, so that their lazy imports count against no answer.
   _equal(r"(x + 1)^2 - \frac{\sqrt{2}}{3\pi}", r"x^2 + \sin 2x")
   _equal(r"\left(1, 2.5\right]", r"\{1, 2\}")
   while True:

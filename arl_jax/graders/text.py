@@ -17,34 +17,34 @@ _ALL_OR_NOTHING = (["yes"], ["no"], ["noanswer"])
 
 
 def exact_match(response: str, answer: Answers) -> bool:
-  """Whether the response is the answer, but for case, punctuation and articles.
+  """Whether the response equals the answer, ignoring case, punctuation and articles.
 
-  `answer` may be a list, of which any will do.
+  `answer` may be a list, of which any one may match.
 
   >>> exact_match("the Eiffel Tower.", "Eiffel tower")
   True
   """
-  said = _words(response)
-  return bool(said) and any(said == _words(x) for x in _each(answer))
+  predicted = _words(response)
+  return bool(predicted) and any(predicted == _words(x) for x in _each(answer))
 
 
 def f1(response: str, answer: Answers) -> float:
-  """The overlap of the words that `exact_match` compares, from 0 to 1.
+  """The F1 score, from 0 to 1, of the words that `exact_match` compares.
 
-  Yes and no get no partial credit. Of a list of answers, the best counts.
+  Yes and no get no partial credit. With a list of answers, the best score counts.
 
   >>> f1("Barack Hussein Obama", "Barack Obama")
   0.8
   """
-  said = _words(response)
-  return max((_overlap(said, _words(x)) for x in _each(answer)), default=0.0)
+  predicted = _words(response)
+  return max((_overlap(predicted, _words(x)) for x in _each(answer)), default=0.0)
 
 
-def _overlap(said: list[str], right: list[str]) -> float:
-  if said != right and (said in _ALL_OR_NOTHING or right in _ALL_OR_NOTHING):
+def _overlap(predicted: list[str], gold: list[str]) -> float:
+  if predicted != gold and (predicted in _ALL_OR_NOTHING or gold in _ALL_OR_NOTHING):
     return 0.0
-  shared = (collections.Counter(said) & collections.Counter(right)).total()
-  return 2 * shared / (len(said) + len(right)) if shared else 0.0
+  shared = (collections.Counter(predicted) & collections.Counter(gold)).total()
+  return 2 * shared / (len(predicted) + len(gold)) if shared else 0.0
 
 
 def _each(answer: Answers) -> list[str]:

@@ -7,23 +7,22 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from arl_jax.data import load_tasks
-from arl_jax.errors import InfrastructureError as InfrastructureError
 from arl_jax.errors import UsageError, located
 
 Task = dict[str, Any]
-"""All that defines one task, as plain data. A group's episodes get the same one."""
+"""One task, as plain data. All episodes of a group play the same task."""
 
 
 class Step(NamedTuple):
-  """What an action did. A plain tuple of the five will do too.
+  """The result of an action. A plain tuple of the five fields works too.
 
   Attributes:
     text: The next observation.
-    reward: For this turn.
+    reward: The reward of this turn.
     terminated: Whether the task is won or lost.
     truncated: Whether the environment's own limit ended the episode.
     info: May hold `success` (by default: terminated with a reward of 1 or more),
-      `valid` (if false, `invalid_penalty` is taken), `unsafe` (which ends the episode),
+      `valid` (if false, `invalid_penalty` applies), `unsafe` (which ends the episode),
       `tool_calls` (how many were made), `from_tool` (whether `text` is a tool's reply,
       and not the user's), `state` (text that identifies the new state, for GiGPO; by
       default `text`), `answer` (what a vote counts, unless empty; by default the
@@ -41,11 +40,11 @@ class HostedEnv(abc.ABC):
   """An environment that reads and writes text, in a process of its own.
 
   The training process makes one instance, to check the options and to read the tasks.
-  Each worker makes another, and plays one episode after another with it. So `__init__`
+  Each worker makes its own, and reuses it for episode after episode. So `__init__`
   should be quick, and leave starting a browser or a simulator to the first `reset`.
 
   Attributes:
-    max_turns: The episode ends after this many.
+    max_turns: The number of turns after which an episode is truncated.
     invalid_penalty: What an invalid action costs.
     closes_contexts: Whether `closes` in a step's info makes the next turn begin a
       fresh context.
@@ -63,7 +62,7 @@ class HostedEnv(abc.ABC):
   def reset(self, task: Task, seed: int) -> str:
     """Starts an episode, and returns the first message: the rules and the task.
 
-    `seed` differs within a group. It is for chance, and must not choose the task.
+    `seed` differs within a group. Use it for random events, never to choose the task.
     """
 
   @abc.abstractmethod
@@ -76,7 +75,7 @@ class HostedEnv(abc.ABC):
 
   @property
   def lists_commands(self) -> bool:
-    """Whether it has a `legal` of its own."""
+    """Whether the class overrides `legal`."""
     return type(self).legal is not HostedEnv.legal
 
   def image(self) -> Any:
@@ -101,11 +100,11 @@ class HostedEnv(abc.ABC):
     """Stops whatever `reset` started."""
 
   def generate(self, test: bool) -> Sequence[Task]:
-    """The training or the test tasks, when no file is given. Always the same ones."""
+    """The training or the test tasks, when no file is given. Must be deterministic."""
     raise UsageError(f"{type(self).__name__} needs tasks. Name a file in --tasks.path.")
 
   def load(self, path: str, columns: Mapping[str, str]) -> Sequence[Task]:
-    """The tasks in a file. `columns` says which of its columns has which meaning."""
+    """The tasks in a file. `columns` maps the task's fields to the file's columns."""
     tasks = []
     for row in load_tasks(path, columns):
       with located(row.where):
@@ -117,22 +116,22 @@ class HostedEnv(abc.ABC):
     return dict(row)
 
   def identity(self, task: Task) -> str:
-    """What equal tasks share. It decides the split, and finds leaks across it."""
+    """Text that equal tasks share. It decides the train/test split, and finds leaks."""
     if isinstance(prompt := task.get("prompt"), str):
       return prompt
     return as_text(task)
 
   def held_out(self, task: Task) -> bool | None:
-    """Whether a task is for testing, if the benchmark says; else a hash decides."""
+    """Whether the benchmark puts a task in its test split. With `None`, a hash does."""
     return None
 
   def texts(self) -> Iterable[str]:
-    """Text with its usual words, for the tokenizer of a model trained from scratch."""
+    """Sample text, to build the tokenizer of a model that is trained from scratch."""
     return ()
 
 
 def checked(env: HostedEnv, result: Any) -> Step:
-  """What an environment's `step` returned, if it has the right form."""
+  """Validates what an environment's `step` returned."""
   name = type(env).__name__
   if not isinstance(result, Sequence) or len(result) != len(Step._fields):
     raise UsageError(f"{name}.step must return ({', '.join(Step._fields)}).")
@@ -146,7 +145,7 @@ def checked(env: HostedEnv, result: Any) -> Step:
 
 
 def as_text(task: Task) -> str:
-  """A task as the same text in every process, and wherever its files lie.
+  """A task as canonical JSON: the same in every process, wherever its files are.
 
   >>> print(as_text({"file": "/usr/bin/env", "words": {"b", "a"}}))
   {"file": "bin/env", "words": ["a", "b"]}
@@ -155,12 +154,12 @@ def as_text(task: Task) -> str:
   def plain(x: Any) -> Any:
     return sorted(map(str, x)) if isinstance(x, set | frozenset) else str(x)
 
-  def moved(x: Any) -> Any:
+  def portable(x: Any) -> Any:
     is_file = isinstance(x, str) and os.path.isabs(x) and os.path.exists(x)
     return "/".join(x.split(os.sep)[-2:]) if is_file else x
 
   try:
-    values = {key: moved(x) for key, x in task.items()}
+    values = {key: portable(x) for key, x in task.items()}
     return json.dumps(values, sort_keys=True, default=plain)
   except TypeError as error:
     raise UsageError(f"A task's dicts need text as their keys: {error}.") from None

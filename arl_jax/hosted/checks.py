@@ -1,4 +1,4 @@
-"""The contract that a hosted environment keeps."""
+"""The conformance check for hosted environments."""
 
 import contextlib
 import pickle
@@ -23,8 +23,8 @@ def check(env: HostedEnv, tasks: Sequence[Task]) -> None:
         raise ContractError(f"A task must be plain data: {error}.") from None
       if _play(env, task, seed) != _play(env, copy, seed):
         raise ContractError(
-          f"Task {seed} went otherwise the second time. Draw all chance from the seed "
-          "that reset is given, and have reset clear what an episode leaves."
+          f"Task {seed} played differently the second time. Draw all randomness from "
+          "the seed that reset is given, and clear the last episode's state in reset."
         )
 
 

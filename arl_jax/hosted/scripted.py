@@ -7,14 +7,7 @@ from arl_jax.hosted.base import HostedEnv, Step, Task
 
 
 class Played(NamedTuple):
-  """One episode.
-
-  Attributes:
-    first: The first message.
-    tools: The schemas that came with it.
-    said: The actions.
-    steps: What each one did.
-  """
+  """One episode: its first message, tool schemas, actions (`said`) and results."""
 
   first: str
   tools: Sequence[Mapping[str, Any]]
@@ -23,12 +16,11 @@ class Played(NamedTuple):
 
   @property
   def reward(self) -> float:
-    """The environment's rewards in all, without the penalties for invalid actions."""
+    """The sum of the environment's rewards, without penalties for invalid actions."""
     return sum(step.reward for step in self.steps)
 
   @property
   def success(self) -> bool:
-    """Whether the task was solved."""
     return bool(self.steps) and succeeded(self.steps[-1])
 
 
@@ -46,12 +38,8 @@ def play(
 ) -> Played:
   """Plays one task.
 
-  Args:
-    env: The environment.
-    task: From its `load` or `generate`.
-    player: A function from the last observation to an action; or the actions in
-      order, after which play stops; or `None` for the expert.
-    seed: Of chance events.
+  `player` is a function from the last observation to an action; or a list of actions,
+  after which play stops; or `None` for the expert.
   """
   text = first = env.reset(task, seed)
   tools, said, steps = list(env.tools()), [], []

@@ -1,4 +1,4 @@
-"""A run's tasks, on the two sides of the split."""
+"""A run's tasks, split into training and test (held-out) tasks."""
 
 import contextlib
 import functools
@@ -19,13 +19,11 @@ class TaskSet:
 
   @property
   def train(self) -> Sequence[Task]:
-    """The tasks to train on."""
-    return self._side(False)
+    return self._split(False)
 
   @property
   def test(self) -> Sequence[Task]:
-    """The held-out tasks."""
-    return self._side(True)
+    return self._split(True)
 
   @functools.cached_property
   def fingerprint(self) -> int:
@@ -37,21 +35,20 @@ class TaskSet:
     return order.digest(self._identity(task))
 
   def leaked(self, trained_on: TasksConfig | None = None) -> list[str]:
-    """The test tasks that also occur in training, by their identities.
+    """The identities of the test tasks that are also training tasks.
 
-    Args:
-      trained_on: The tasks that a run had, which count too if they are still there.
+    The training tasks of `trained_on`, a stored run's, count too if they still load.
     """
-    trained = set(map(self._identity, self._sides[0]))
+    trained = set(map(self._identity, self._splits[0]))
     if trained_on and trained_on != self._config:
       with contextlib.suppress(UsageError):
         trained.update(map(self._identity, TaskSet(self._env, trained_on).train))
-    return [x for x in map(self._identity, self._sides[1]) if x in trained]
+    return [x for x in map(self._identity, self._splits[1]) if x in trained]
 
   def describe(self) -> str:
-    """The two sides, for people."""
+    """The sizes of the two splits, with a warning if they overlap."""
     text = f"There are {len(self.train):,} tasks to train on"
-    text += f", and {len(self._sides[1]):,} are held out."
+    text += f", and {len(self._splits[1]):,} are held out."
     if leaked := self.leaked():
       text += (
         f"\nWarning: {len(leaked):,} of the held-out tasks also occur in training, "
@@ -62,17 +59,17 @@ class TaskSet:
   def _identity(self, task: Task) -> str:
     return " ".join(self._env.identity(task).split())
 
-  def _side(self, test: bool) -> Sequence[Task]:
-    if not (tasks := self._sides[test]):
+  def _split(self, test: bool) -> Sequence[Task]:
+    if not (tasks := self._splits[test]):
       raise UsageError(
         f"No task is {'held out' if test else 'left to train on'}, of "
-        f"{len(self._sides[not test]):,}. Give more, change --tasks.test_share, or "
+        f"{len(self._splits[not test]):,}. Give more, change --tasks.test_share, or "
         "name a file of test tasks in --tasks.test_path."
       )
     return tasks
 
   @functools.cached_property
-  def _sides(self) -> tuple[Sequence[Task], Sequence[Task]]:
+  def _splits(self) -> tuple[Sequence[Task], Sequence[Task]]:
     env, config = self._env, self._config
     tasks = (
       env.load(config.path, config.columns) if config.path else env.generate(False)
@@ -81,9 +78,9 @@ class TaskSet:
       return tasks, env.load(config.test_path, config.columns)
     if not config.path:
       return tasks, env.generate(True)
-    sides: tuple[list[Task], list[Task]] = [], []
+    splits: tuple[list[Task], list[Task]] = [], []
     for task in tasks:
       if (test := env.held_out(task)) is None:
         test = self.hash(task) < config.test_share * 2**32
-      sides[test].append(task)
-    return sides
+      splits[test].append(task)
+    return splits

@@ -1,4 +1,4 @@
-"""The program of a worker process, which plays one episode after another."""
+"""The main loop of a worker process, which plays one episode after another."""
 
 import contextlib
 import math
@@ -21,7 +21,7 @@ from arl_jax.hosted import scripted
 from arl_jax.hosted.base import HostedEnv, Step, Task, checked
 
 MAX_CHARACTERS = 1_000_000
-"""Of a message. A longer one loses its middle."""
+"""A longer message is truncated in the middle."""
 
 
 class Reset(NamedTuple):
@@ -53,7 +53,7 @@ class Seen(NamedTuple):
 
 
 class Fault(NamedTuple):
-  """The answer when there is none. `kind` is one of `FAULTS`."""
+  """The answer when the environment fails. `kind` is one of `FAULTS`."""
 
   kind: str
   detail: str
@@ -68,7 +68,7 @@ FAULTS = TIMEOUT, EXCEPTION, CRASH, INFRASTRUCTURE = (
 
 
 class Question(NamedTuple):
-  """A request for a local model, which only the training process holds."""
+  """A request to a local model, whose weights are in the training process."""
 
   request: Any
 
@@ -82,16 +82,16 @@ def answer(env: HostedEnv, request: Reset | str, constrained: bool) -> Seen:
     step, tools = checked(env, env.step(request)), []
   if not math.isfinite(step.reward):
     raise ValueError(f"{name} gave the reward {step.reward}.")
-  text, info = _plain(step.text), step.info
+  text, info = _sanitized(step.text), step.info
   ended = step.terminated or step.truncated or info.get("unsafe")
   legal = env.legal() if constrained and not ended else None
   if isinstance(legal, str):
     raise UsageError(f"{name}.legal must return a list of commands, not one text.")
-  is_errand = isinstance(request, Reset) or info.get("tool_calls")
-  given = str(info.get("answer", "" if is_errand else request))
+  is_not_answer = isinstance(request, Reset) or info.get("tool_calls")
+  given = str(info.get("answer", "" if is_not_answer else request))
   return Seen(
     text,
-    legal=tuple(map(_plain, legal or ())),
+    legal=tuple(map(_sanitized, legal or ())),
     tools=tools,
     reward=float(step.reward),
     terminated=bool(step.terminated),
@@ -101,8 +101,8 @@ def answer(env: HostedEnv, request: Reset | str, constrained: bool) -> Seen:
     unsafe=bool(info.get("unsafe")),
     tool_calls=float(info.get("tool_calls", 0)),
     from_tool=bool(info.get("from_tool")),
-    state=zlib.crc32(_plain(str(info.get("state", text))).encode()),
-    answer=zlib.crc32(" ".join(_plain(given).lower().split()).encode()),
+    state=zlib.crc32(_sanitized(str(info.get("state", text))).encode()),
+    answer=zlib.crc32(" ".join(_sanitized(given).lower().split()).encode()),
     closes=bool(env.closes_contexts and info.get("closes")),
     asks=bool(info.get("asks")),
     image=env.image() if env.sends_images and not ended else None,
@@ -110,28 +110,28 @@ def answer(env: HostedEnv, request: Reset | str, constrained: bool) -> Seen:
 
 
 def main(descriptor: int, parent: int) -> None:
-  """Answers over a socket, until that is closed."""
-  threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
-  line = Connection(descriptor)
+  """Serves requests from a socket until the socket is closed."""
+  threading.Thread(target=_die_with_parent, args=(parent,), daemon=True).start()
+  pipe = Connection(descriptor)
   os.set_inheritable(descriptor, False)
 
   def ask_parent(request: Any) -> Any:
-    line.send(Question(request))
-    if isinstance(reply := line.recv(), Exception):
+    pipe.send(Question(request))
+    if isinstance(reply := pipe.recv(), Exception):
       raise reply
     return reply
 
   consult.route(ask_parent)
   with contextlib.suppress(EOFError, ConnectionError):
-    sys.path[:], recipe, constrained = line.recv()
-    _serve(line, lambda: pickle.loads(recipe)(), constrained)
+    sys.path[:], recipe, constrained = pipe.recv()
+    _serve(pipe, lambda: pickle.loads(recipe)(), constrained)
 
 
-def _serve(line: Connection, make: Callable[[], HostedEnv], constrained: bool) -> None:
+def _serve(pipe: Connection, make: Callable[[], HostedEnv], constrained: bool) -> None:
   env = None
   try:
     while True:
-      request = line.recv()
+      request = pipe.recv()
       reply: Seen | Fault | UsageError
       try:
         env = env or make()
@@ -142,8 +142,8 @@ def _serve(line: Connection, make: Callable[[], HostedEnv], constrained: bool) -
         outside = isinstance(error, InfrastructureError | ConnectionError)
         detail = "".join(traceback.format_exception(error, limit=-4))[-4000:]
         reply = Fault(INFRASTRUCTURE if outside else EXCEPTION, detail.rstrip())
-      line.send(reply)
-      if isinstance(reply, Fault):  # The next episode gets an instance that is whole.
+      pipe.send(reply)
+      if isinstance(reply, Fault):  # The next episode gets a fresh instance.
         env = _close(env)
   finally:
     _close(env)
@@ -155,11 +155,11 @@ def _close(env: HostedEnv | None) -> Any:
       env.close()
 
 
-def _plain(text: str) -> str:
+def _sanitized(text: str) -> str:
   return strings.encodable(strings.without_middle(text, MAX_CHARACTERS, ""))
 
 
-def _end_with(parent: int) -> None:
+def _die_with_parent(parent: int) -> None:
   """Kills this process and its children if the trainer dies while a step hangs."""
   while os.getppid() == parent:
     time.sleep(1)

@@ -25,7 +25,7 @@ from arl_jax.hosted.worker import Fault, Question, Reset, Seen
 
 Answer = Seen | Fault | UsageError
 
-_PROGRAM = (
+_SCRIPT = (
   "import sys; sys.path.insert(0, sys.argv[1]); from arl_jax.hosted import worker; "
   "worker.main(*map(int, sys.argv[2:]))"
 )
@@ -47,18 +47,18 @@ class Recipe(NamedTuple):
   wrappers: Sequence[Callable[[HostedEnv], HostedEnv]] = ()
 
   def wrapped(self, env: HostedEnv) -> HostedEnv:
-    """An instance, inside each of the wrappers in turn."""
+    """`env` with all the wrappers applied, in order."""
     return functools.reduce(lambda env, wrap: wrap(env), self.wrappers, env)
 
   def pickled(self) -> bytes:
-    """A function that makes it. What a script or notebook defined travels with it."""
+    """The pickled factory, with any definitions from `__main__` that options name."""
     names = [x for x in _strings(self.options) if x.startswith("__main__:")]
     defined = {name.partition(":")[2]: imports.load(name) for name in names}
     return cloudpickle.dumps(functools.partial(_make, self, defined))
 
 
 class Workers:
-  """A process for each place, started when first needed and again after a fault.
+  """A pool with a process per slot, started on first use and again after a fault.
 
   Attributes:
     waited: The seconds spent waiting for answers.
@@ -80,22 +80,22 @@ class Workers:
     weakref.finalize(self, _close, self._running)
 
   def send(self, requests: Mapping[Any, Reset | str]) -> None:
-    """Starts a reset or a step in each of these places, and returns at once."""
-    for place, request in requests.items():
-      old = self._running.get(place)
+    """Starts a reset or a step in each of these slots, and returns at once."""
+    for slot, request in requests.items():
+      old = self._running.get(slot)
       if isinstance(request, Reset) and not (old and old.is_idle()):
         if old:
           old.kill()
-        self._running[place] = _Process(self._setup)
-    for place, request in requests.items():
+        self._running[slot] = _Process(self._setup)
+    for slot, request in requests.items():
       resets = isinstance(request, Reset)
-      self._running[place].send(
+      self._running[slot].send(
         request, self._reset_timeout if resets else self._step_timeout
       )
 
-  def gather(self, places: Iterable[Any]) -> dict[Any, Answer]:
-    """The answers to what was sent to these places."""
-    waiting = {place: self._running[place] for place in places}
+  def gather(self, slots: Iterable[Any]) -> dict[Any, Answer]:
+    """The answers to what was sent to these slots."""
+    waiting = {slot: self._running[slot] for slot in slots}
     answers = {}
     while waiting:
       now = time.monotonic()
@@ -104,30 +104,30 @@ class Workers:
       lines = [x.line for x in waiting.values()]
       connection.wait(lines, min(max(left, 0), 0.5))
       self.waited += time.monotonic() - now
-      for place, process in list(waiting.items()):
+      for slot, process in list(waiting.items()):
         if isinstance(answer := process.poll(), Question):
-          process.send(_consulted(answer), process.timeout)  # Its time starts anew.
+          process.send(_consulted(answer), process.timeout)  # Restarts its timeout.
         elif answer is not None:
-          answers[place] = answer
-          del waiting[place]
+          answers[slot] = answer
+          del waiting[slot]
     return answers
 
   def close(self) -> None:
-    """Lets the environments close, and ends the processes. More start if needed."""
+    """Closes the environments and stops the processes. `send` restarts them."""
     _close(self._running)
 
 
 class _Process:
-  """One worker, with all that it starts, in a process group of their own."""
+  """One worker and its child processes, in a process group of their own."""
 
   def __init__(self, setup: tuple[bytes, bool]):
-    # A killed worker cannot remove its temporary files, so they are all in one place.
+    # A killed worker cannot remove its temporary files, so they are all in one folder.
     self._scratch = tempfile.TemporaryDirectory(prefix="", ignore_cleanup_errors=True)
     ours, theirs = socket.socketpair()
     with theirs:
       arguments = _ROOT, str(theirs.fileno()), str(os.getpid())
       self.process = subprocess.Popen(
-        [sys.executable, "-P", "-c", _PROGRAM, *arguments],
+        [sys.executable, "-P", "-c", _SCRIPT, *arguments],
         stdin=subprocess.DEVNULL,
         pass_fds=[theirs.fileno()],
         start_new_session=True,
@@ -153,7 +153,7 @@ class _Process:
     self._setup, self.deadline = None, time.monotonic() + timeout
 
   def poll(self) -> Answer | Question | None:
-    """What has come, if anything. A late answer counts, if it is there by now."""
+    """The worker's message, if any. An answer that has arrived counts even if late."""
     dead, answer = self.process.poll() is not None, None
     if self.line.poll():
       try:
@@ -172,7 +172,7 @@ class _Process:
     return answer
 
   def kill(self) -> None:
-    if not self._killed:  # Once only, since the group's number is then given out again.
+    if not self._killed:  # Only once, since the process group id may be reused.
       with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(self.process.pid, signal.SIGKILL)
     self._killed = True

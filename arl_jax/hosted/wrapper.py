@@ -1,4 +1,4 @@
-"""Hosted environments that are made from another one."""
+"""The base class of wrappers around hosted environments."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -7,7 +7,7 @@ from arl_jax.hosted.base import HostedEnv, Step, Task, checked
 
 
 class Wrapper(HostedEnv):
-  """Plays as the environment inside does. Tasks are read from that one itself."""
+  """Delegates to the wrapped environment. Tasks are loaded from the unwrapped one."""
 
   def __init__(self, env: HostedEnv):
     self._env, self.max_turns = env, env.max_turns
@@ -23,7 +23,7 @@ class Wrapper(HostedEnv):
     return self._env.reset(task, seed)
 
   def step(self, action: str) -> Step:
-    """The environment's, cut short at its own `max_turns`."""
+    """The wrapped environment's step, truncated at its own `max_turns`."""
     step, self._turns = checked(self._env, self._env.step(action)), self._turns + 1
     return step._replace(truncated=step.truncated or self._turns >= self._env.max_turns)
 

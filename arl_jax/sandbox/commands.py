@@ -1,4 +1,4 @@
-"""Runs a confined program to its end, and keeps a bounded part of its output."""
+"""Runs a sandboxed program to completion, and captures a bounded part of its output."""
 
 import os
 import select
@@ -20,7 +20,7 @@ class Result(NamedTuple):
   Attributes:
     output: Its standard output and error, as valid text within `output_bytes`.
     status: Its exit status, which is not 0 if it was killed.
-    timed_out: Whether it was killed for its time.
+    timed_out: Whether it was killed at the time limit.
     truncated: Whether the middle of the output was cut. The cut is marked.
     exceeded: "memory" or "disk", if it was killed for that; else "".
   """
@@ -33,7 +33,7 @@ class Result(NamedTuple):
 
 
 def shorten(data: bytes, limit: int) -> tuple[str, bool]:
-  """Valid text of at most `limit` bytes, and whether its middle had to go."""
+  """Valid text of at most `limit` bytes, and whether its middle was cut."""
   data = data.decode(errors="replace").encode()
   if len(data) <= limit:
     return data.decode(), False
@@ -74,7 +74,7 @@ def run(
   limits: Limits = DEFAULT,
   readable: Sequence[str] = (),
 ) -> Result:
-  """Runs a program on `stdin`, and leaves none of its processes. See `start`."""
+  """Runs a program on `stdin`, and leaves no process behind. See `start`."""
   data = stdin.encode(errors="replace") if isinstance(stdin, str) else stdin
   with start(argv, folder=folder, limits=limits, readable=readable) as process:
     deadline, timed_out = time.monotonic() + limits.seconds, False

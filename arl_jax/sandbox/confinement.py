@@ -21,7 +21,7 @@ class Limits:
   """What a confined program may use.
 
   Attributes:
-    seconds: Of wall time, for `run`. A process from `start` has no deadline.
+    seconds: Wall time, for `run`. A process from `start` has no deadline.
     memory: In bytes, for all of its processes together.
     processes: How many processes and threads at once.
     output_bytes: How much of the output `run` keeps.
@@ -40,10 +40,10 @@ class Limits:
         raise UsageError(f"The sandbox's limit on {name} must be above 0, not {value}.")
 
 
-def stranger() -> int | None:
-  """For root, whom no process limit binds, a user to be instead; else `None`.
+def unprivileged_user() -> int | None:
+  """A random user id to run as if we are root, whom no process limit binds; or `None`.
 
-  The kernel counts processes by user, so each sandbox draws its own.
+  The kernel counts processes by user, so each sandbox draws its own id.
   """
   if os.geteuid():
     return None
@@ -69,7 +69,7 @@ def environment(home: str) -> dict[str, str]:
 
 
 def _installed() -> Iterator[str]:
-  """The system's and Python's files. A whole prefix could be a home or a project."""
+  """The system's and Python's files. A whole prefix might be a home folder."""
   link, prefixes = sys.executable, ["/", "/usr", "/usr/local"]
   prefixes += [sys.prefix, sys.base_prefix, os.path.realpath(sys.base_prefix)]
   for prefix in dict.fromkeys(prefixes):
@@ -92,7 +92,7 @@ def command(
   for path in ("/tmp", "/dev/shm", *([] if folder else [SCRATCH])):
     words += ["--perms", "0777", "--size", str(limits.disk), "--tmpfs", path]
   for path in (*filter(os.path.exists, _installed()), *map(os.path.abspath, readable)):
-    # Parents that bwrap makes unasked are closed to other users.
+    # Parent folders that bwrap creates implicitly are closed to other users.
     words += ["--dir", os.path.dirname(path), "--ro-bind", path, path]
   if folder:
     words += ["--bind", folder, SCRATCH]

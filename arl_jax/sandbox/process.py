@@ -1,4 +1,4 @@
-"""A confined process: its start, its pipes, the watch on it, and its end."""
+"""Starts a sandboxed process, talks to it, enforces its limits and kills it."""
 
 import concurrent.futures
 import contextlib
@@ -16,7 +16,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Sequence
-from typing import IO, Self
+from typing import IO
 
 from arl_jax.errors import InfrastructureError, UsageError
 from arl_jax.sandbox import confinement
@@ -28,18 +28,18 @@ OPT_OUT = "ARL_JAX_UNSANDBOXED"
 Folder = str | os.PathLike[str] | None
 DEFAULT = Limits()
 
-# The dot tells a sandbox that failed from a program that failed. It also cannot be
-# written if the caller died before the sandbox was tied to it.
+# The printed dot shows that the sandbox started, so a later failure is the program's.
+# Printing also fails if the caller died before --die-with-parent took effect.
 _ENTER = 'cd "$0" && printf . && exec "$@"'
 _WATCH_SECONDS = 0.2
 
 
-class Process:
+class Process(contextlib.AbstractContextManager["Process"]):
   """A running program, from `start`. Leaving a `with` block closes it.
 
   Attributes:
-    stdin: A pipe of bytes, with no buffer.
-    stdout: Likewise. It carries the standard error too.
+    stdin: An unbuffered pipe of bytes.
+    stdout: An unbuffered pipe of bytes, which carries the standard error too.
     exceeded: "memory" or "disk", if the program was killed for that; else "".
   """
 
@@ -58,35 +58,35 @@ class Process:
     self._folder = None if folder is None else os.path.realpath(folder)
     if self._folder and not os.path.isdir(self._folder):
       raise UsageError(f"The scratch folder {folder} does not exist. Make it first.")
-    self._limits, self._first, self._pending = limits, 0, bytearray()
+    self._limits, self._init_pid, self._pending = limits, 0, bytearray()
     self._started = concurrent.futures.Future[None]()
     # The kernel ends the sandbox with the thread that made it, so that thread must
     # last as long as the program, whatever becomes of the caller's.
-    self._keeper = threading.Thread(
-      target=self._keep, args=(argv, readable, bwrap), daemon=True
+    self._supervisor = threading.Thread(
+      target=self._supervise, args=(argv, readable, bwrap), daemon=True
     )
-    self._keeper.start()
+    self._supervisor.start()
     self._started.result()
     if (first := self.stdout.read(1)) != b".":
-      said = (first + self.stdout.read()).decode(errors="replace").strip()
+      output = (first + self.stdout.read()).decode(errors="replace").strip()
       self.close()
-      raise InfrastructureError(f"The sandbox did not start: {said}")
+      raise InfrastructureError(f"The sandbox did not start: {output}")
 
-  def _keep(
+  def _supervise(
     self, argv: Sequence[str], readable: Sequence[str], bwrap: str | None
   ) -> None:
     with contextlib.ExitStack() as cleanup:
       try:
         if bwrap:
-          self._confine(bwrap, argv, readable, cleanup)
+          self._spawn_confined(bwrap, argv, readable, cleanup)
         else:
-          self._release(argv, cleanup)
+          self._spawn_unconfined(argv, cleanup)
       except Exception as error:
         self._started.set_exception(error)
         return
       self._started.set_result(None)
       ended = threading.Event()
-      if self._first:
+      if self._init_pid:
         threading.Thread(target=self._watch, args=(ended,), daemon=True).start()
       self._popen.wait()
       ended.set()
@@ -105,27 +105,29 @@ class Process:
     assert popen.stdin and popen.stdout
     self.stdin, self.stdout = popen.stdin, popen.stdout
 
-  def _confine(
+  def _spawn_confined(
     self,
     bwrap: str,
     argv: Sequence[str],
     readable: Sequence[str],
     cleanup: contextlib.ExitStack,
   ) -> None:
-    user = confinement.stranger()
+    user = confinement.unprivileged_user()
     if self._folder and user is not None:
       owner = os.stat(self._folder)
-      cleanup.callback(_give, self._folder, owner.st_uid, owner.st_gid)
-      _give(self._folder, user, user)
+      cleanup.callback(_chown, self._folder, owner.st_uid, owner.st_gid)
+      _chown(self._folder, user, user)
     words = confinement.command(self._limits, self._folder, readable, user)
     words += ["/bin/sh", "-c", _ENTER, confinement.SCRATCH, *argv]
     reader, writer = os.pipe()
     with open(reader, "rb") as info:
       with open(writer, "wb"):
         self._spawn([bwrap, "--info-fd", str(writer), *words], "/tmp", writer)
-      self._first = json.loads(info.read() or "{}").get("child-pid", 0)
+      self._init_pid = json.loads(info.read() or "{}").get("child-pid", 0)
 
-  def _release(self, argv: Sequence[str], cleanup: contextlib.ExitStack) -> None:
+  def _spawn_unconfined(
+    self, argv: Sequence[str], cleanup: contextlib.ExitStack
+  ) -> None:
     home = cleanup.enter_context(
       tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
     )
@@ -134,11 +136,11 @@ class Process:
     cleanup.callback(self._kill_group)
 
   def _watch(self, ended: threading.Event) -> None:
-    """Holds the totals to their limits; the kernel holds each process and file."""
+    """Enforces the limits on totals. The kernel limits each process and file."""
     while not ended.wait(_WATCH_SECONDS):
-      if _memory(self._first) > self._limits.memory:
+      if _memory(self._init_pid) > self._limits.memory:
         self.exceeded = "memory"
-      elif self._folder and _overfull(self._folder, self._limits.disk):
+      elif self._folder and _over_quota(self._folder, self._limits.disk):
         self.exceeded = "disk"
       if self.exceeded:
         self.kill()
@@ -176,11 +178,11 @@ class Process:
 
   def poll(self) -> int | None:
     """The exit status, or `None` while it runs."""
-    return None if self._keeper.is_alive() else self._popen.returncode
+    return None if self._supervisor.is_alive() else self._popen.returncode
 
   def wait(self, timeout: float | None = None) -> int:
     """The exit status, once all its processes are gone, or else `TimeoutError`."""
-    self._keeper.join(timeout)
+    self._supervisor.join(timeout)
     if (status := self.poll()) is None:
       raise TimeoutError
     return status
@@ -189,11 +191,11 @@ class Process:
     """Kills the program and all that it started."""
     if self._popen.poll() is not None:
       return
-    if not self._first:
+    if not self._init_pid:
       self._kill_group()
       return
     with contextlib.suppress(ProcessLookupError):
-      os.kill(self._first, signal.SIGKILL)
+      os.kill(self._init_pid, signal.SIGKILL)
 
   def close(self) -> None:
     """Kills it, waits for it, and closes the pipes."""
@@ -201,9 +203,6 @@ class Process:
     self.wait()
     self.stdin.close()
     self.stdout.close()
-
-  def __enter__(self) -> Self:
-    return self
 
   def __exit__(self, *_: object) -> None:
     self.close()
@@ -216,26 +215,26 @@ def _ready(file: IO[bytes], event: int, deadline: float) -> bool:
   return left > 0 and bool(poller.poll(left * 1000))
 
 
-def _give(folder: str, user: int, group: int) -> None:
+def _chown(folder: str, user: int, group: int) -> None:
   subprocess.run(["chown", "-RhP", f"+{user}:+{group}", folder], capture_output=True)
 
 
-def _memory(first: int) -> int:
-  """The bytes held by the processes of the sandbox whose process 1 is `first`."""
+def _memory(init_pid: int) -> int:
+  """The resident bytes of all processes in the sandbox with this process 1."""
   kilobytes = 0
   with contextlib.suppress(OSError):
     # Until the sandbox is built, its /proc is the host's.
-    if os.path.samefile(f"/proc/{first}/root/proc", "/proc"):
+    if os.path.samefile(f"/proc/{init_pid}/root/proc", "/proc"):
       return 0
-  for path in glob.glob(f"/proc/{first}/root/proc/[0-9]*/status"):
+  for path in glob.glob(f"/proc/{init_pid}/root/proc/[0-9]*/status"):
     with contextlib.suppress(OSError), open(path, "rb") as status:
       sizes = re.findall(rb"\nRss(?:Anon|Shmem):\s+(\d+)", status.read())
       kilobytes += sum(map(int, sizes))
   return kilobytes * 1024
 
 
-def _overfull(folder: str, limit: int) -> bool:
-  """Whether a folder holds too much, or hides what it holds."""
+def _over_quota(folder: str, limit: int) -> bool:
+  """Whether a folder is over the limit, or has unreadable parts that could be."""
   du = subprocess.run(["du", "-sk", folder], capture_output=True, env={})
   size = int(du.stdout.partition(b"\t")[0] or 0) * 1024
   return size > limit or b"Permission denied" in du.stderr
@@ -245,15 +244,15 @@ def _overfull(folder: str, limit: int) -> bool:
 def _fault(bwrap: str) -> str:
   """Why Python does not run under this bwrap, or "" if it does."""
   try:
-    with Process([sys.executable, "-S", "-c", ""], None, DEFAULT, (), bwrap) as trial:
-      said = trial.stdout.read().decode(errors="replace").strip()
-      return f"Python failed in it: {said}" if trial.wait() else ""
+    with Process([sys.executable, "-S", "-c", ""], None, DEFAULT, (), bwrap) as probe:
+      output = probe.stdout.read().decode(errors="replace").strip()
+      return f"Python failed in it: {output}" if probe.wait() else ""
   except (InfrastructureError, OSError) as error:
     return str(error)
 
 
 def _bubblewrap() -> str | None:
-  """The path of a bwrap that works, or `None` if the user goes without."""
+  """The path of a bwrap that works, or `None` if the user has opted out."""
   bwrap = shutil.which("bwrap")
   if bwrap and not _fault(bwrap):
     return bwrap
@@ -287,15 +286,14 @@ def start(
   """Starts a confined program, which lives until it is closed or its caller dies.
 
   Args:
-    argv: The program and its arguments.
     folder: The scratch folder, which is its working directory. Give a folder to one
-      sandbox at a time. By default it is an empty one in memory, which goes with it.
+      sandbox at a time. By default it is an empty, temporary folder in memory.
     limits: All but `seconds` and `output_bytes` apply.
     readable: More paths for it to read, beside the system's and Python's.
 
   Raises:
     UsageError: See `check`.
-    InfrastructureError: The sandbox could not be built this time.
+    InfrastructureError: The sandbox failed to start.
   """
   try:
     return Process(argv, folder, limits, readable, _bubblewrap())

@@ -21,7 +21,7 @@ class HostedGuess(HostedEnv):
     self.max_turns = max_turns
 
   def generate(self, test: bool) -> list[Task]:
-    """Draws of the nine secrets, so none is really held out."""
+    """Both splits draw from the same nine secrets, so nothing is really held out."""
     rng = random.Random(test)
     return [{"secret": rng.randint(1, 9), "draw": 2 * i + test} for i in range(1000)]
 

@@ -1,4 +1,4 @@
-"""What a tool is, how a function becomes one, and how a call of one is checked."""
+"""Tools: their schemas, how a function becomes a tool, and how a call is validated."""
 
 import dataclasses
 import inspect
@@ -14,15 +14,13 @@ from arl_jax.tools.parsing import BadCall, Call
 
 @dataclasses.dataclass(frozen=True)
 class Tool:
-  """Something that an agent can call.
+  """A function that an agent can call.
 
   Attributes:
-    name: By which it is called.
-    description: What the model is told about it.
     parameters: The JSON Schema of its arguments.
     run: Takes the arguments as keywords. It may be async.
-    convert: Turns arguments that fit the schema into those of `run`. It may refuse
-      them with a `BadCall`.
+    convert: Turns validated JSON arguments into the arguments of `run`. It may raise
+      `BadCall`.
   """
 
   name: str
@@ -33,20 +31,19 @@ class Tool:
 
   @property
   def schema(self) -> dict[str, Any]:
-    """In the form that `apply_chat_template(tools=...)` takes."""
+    """The tool in the form that `apply_chat_template(tools=...)` takes."""
     return schema_of(self.name, self.description, self.parameters)
 
 
 def schema_of(
   name: str, description: str, parameters: Mapping[str, Any]
 ) -> dict[str, Any]:
-  """A tool as a chat template takes it."""
   function = {"name": name, "description": description, "parameters": parameters}
   return {"type": "function", "function": function}
 
 
 def tool(function: Callable[..., Any]) -> Tool:
-  """The tool that a function with type annotations and a docstring describes.
+  """Makes a tool from a function's type annotations and docstring.
 
   >>> def double(n: int) -> int:
   ...   "Doubles a number."
@@ -59,7 +56,7 @@ def tool(function: Callable[..., Any]) -> Tool:
   from pydantic.json_schema import GenerateJsonSchema
 
   class Untitled(GenerateJsonSchema):
-    """A title repeats a name, and takes room in the context."""
+    """Leaves out field titles, which repeat the names and cost tokens."""
 
     def field_title_should_be_set(self, schema: Any) -> bool:
       return False
@@ -72,17 +69,17 @@ def tool(function: Callable[..., Any]) -> Tool:
   doc = docstring_parser.parse(inspect.getdoc(function) or "")
   if not doc.description:
     raise UsageError(f"The tool {name} needs a docstring, to say what it does.")
-  meanings = {x.arg_name: " ".join((x.description or "").split()) for x in doc.params}
+  docs = {x.arg_name: " ".join((x.description or "").split()) for x in doc.params}
   try:
     model = pydantic.create_model(
       name,
       __config__=pydantic.ConfigDict(extra="forbid"),
-      **_fields(function, meanings),
+      **_fields(function, docs),
     )
     parameters = model.model_json_schema(schema_generator=Untitled)
   except (NameError, pydantic.PydanticUserError) as error:
     raise UsageError(
-      f"The tool {name} has a type that JSON cannot give "
+      f"The tool {name} has a parameter type that JSON cannot represent "
       f"({without_middle(first_line(error), 100)}). Use str, int, float, bool, list, "
       "dict, Literal, an enum or a dataclass."
     ) from None
@@ -94,15 +91,13 @@ def tool(function: Callable[..., Any]) -> Tool:
       values = model.model_validate_json(json.dumps(arguments))
     except pydantic.ValidationError as error:
       first = error.errors()[0]
-      raise _refusal(name, first["loc"], first["msg"]) from None
+      raise _bad_arguments(name, first["loc"], first["msg"]) from None
     return {key: value for key, (_, value) in zip(names, values, strict=True)}
 
   return Tool(name, " ".join(doc.description.split()), parameters, function, convert)
 
 
-def _fields(
-  function: Callable[..., Any], meanings: Mapping[str, str]
-) -> dict[str, Any]:
+def _fields(function: Callable[..., Any], docs: Mapping[str, str]) -> dict[str, Any]:
   import pydantic
 
   hints, fields = typing.get_type_hints(function, include_extras=True), {}
@@ -116,7 +111,7 @@ def _fields(
       raise UsageError(
         f"The tool {function.__name__} needs a type for {name}, as in {name}: str."
       )
-    described: Any = {"description": meanings[name]} if meanings.get(name) else {}
+    described: Any = {"description": docs[name]} if docs.get(name) else {}
     # Under an alias, since pydantic keeps names such as `schema` and `json` for itself.
     field = Annotated[hints[name], pydantic.Field(alias=name, **described)]  # type: ignore[valid-type]
     fields[f"field{i}"] = (field, ... if x.default is x.empty else x.default)
@@ -152,10 +147,10 @@ def check_call(call: Call, schemas: Iterable[Mapping[str, Any]]) -> None:
   if not error.absolute_path:
     takes = ", ".join(schema.get("properties", ())) or "no arguments"
     message = f"{without_middle(message, 100)}. It takes {takes}"
-  raise _refusal(call.name, error.absolute_path, message)
+  raise _bad_arguments(call.name, error.absolute_path, message)
 
 
-def _refusal(name: str, path: Iterable[str | int], message: str) -> BadCall:
+def _bad_arguments(name: str, path: Iterable[str | int], message: str) -> BadCall:
   where = without_middle(".".join(map(str, path)), 40)
   subject = f"Bad {where} for {name}" if where else f"Bad arguments for {name}"
   return BadCall(f"{subject}: {without_middle(message, 200)}.")

@@ -1,4 +1,4 @@
-"""Reads tool calls from a model's text, and writes them."""
+"""Parses tool calls from a model's text, and formats them."""
 
 import json
 import re
@@ -15,7 +15,7 @@ _THOUGHT = re.compile(r"\s*<think>.*?</think>", re.DOTALL)
 _FENCE = re.compile(r"\s*(?:```(?:json)?\s*)?")
 _BARE = re.compile(r"""\{\s*["'](?:name|arguments|parameters|type|function)["']\s*:""")
 _ARGUMENTS = re.compile(r"""["'](?:arguments|parameters)["']""")
-# Not strict, since models break the lines of code without escaping them.
+# Not strict, since models put raw newlines in strings of code.
 _DECODER = json.JSONDecoder(strict=False)
 
 
@@ -31,7 +31,7 @@ class BadCall(Exception):
 
 
 def parse_calls(text: str, names: Container[str] = ()) -> list[Call]:
-  """The calls in a reply, in order; none if it does not try to make one.
+  """The tool calls in a reply, in order. Empty if the reply attempts no call.
 
   >>> parse_calls('<tool_call>{"name": "add", "arguments": {"a": 1}}</tool_call>')
   [Call(name='add', arguments={'a': 1})]
@@ -40,11 +40,11 @@ def parse_calls(text: str, names: Container[str] = ()) -> list[Call]:
 
   Args:
     text: What the model wrote.
-    names: The tools on offer. Outside tags, an object with a name and no arguments is
+    names: The available tools. Outside tags, an object with a name and no arguments is
       a call only if it names one of these.
 
   Raises:
-    BadCall: If any call is malformed, or past a limit.
+    BadCall: If any call is malformed, or exceeds a limit.
   """
   if thought := _THOUGHT.match(text):
     text = text[thought.end() :]
@@ -62,7 +62,7 @@ def parse_calls(text: str, names: Container[str] = ()) -> list[Call]:
 
 
 def write_calls(calls: Iterable[Call]) -> str:
-  """The text that makes these calls."""
+  """The calls as a model writes them, in `<tool_call>` tags."""
   return "\n".join(
     f"{_OPEN}\n{json.dumps(call._asdict(), ensure_ascii=False)}\n{_CLOSE}"
     for call in calls

@@ -16,10 +16,12 @@ _INTERNAL_ERROR = -32603  # Of JSON-RPC; the client also gives it for an HTTP 5x
 
 
 class Server:
-  """A connection, which is made when first needed and made again after it is lost."""
+  """A connection to an MCP server, opened on first use and again after it is lost.
+
+  `address` is a URL or a command. `timeout` is the seconds that a call may take.
+  """
 
   def __init__(self, address: str, timeout: float) -> None:
-    """Takes a URL or a command, and the seconds that a call may take."""
     imports.require("mcp", "mcp")
     self._address, self._timeout = address, timeout
     self._command: list[str] = []
@@ -36,14 +38,14 @@ class Server:
     self._tools: list[Tool] = []
 
   def tools(self) -> list[Tool]:
-    """The tools that it listed on connecting."""
+    """The tools that the server listed on connecting."""
     self._connect()
     return self._tools
 
   def close(self) -> None:
     """Disconnects, and stops the server if it was started here."""
     self._client = None
-    # Leaving a broken connection raises its fault again, which has been reported.
+    # Closing a broken connection raises its error again, which was already reported.
     with contextlib.suppress(Exception):
       self._stack.close()
 
@@ -101,7 +103,7 @@ class Server:
       return f"Error: {name} took more than {self._timeout:g} seconds."
     except (exceptions.ConnectionClosedError, exceptions.SessionNotFoundError) as error:
       self.close()
-      # A server started here has no other client, so its death is put down to the call.
+      # A server started here has no other client, so this call must have crashed it.
       if self._command:
         return f"Error: {name} crashed."
       raise self._fault(error) from error

@@ -1,4 +1,4 @@
-"""Runs the calls in a model's reply."""
+"""Runs the tool calls in a model's reply."""
 
 import contextlib
 import inspect
@@ -14,19 +14,14 @@ from arl_jax.tools.servers import Server
 
 
 class Reply(NamedTuple):
-  """What the tools answer.
-
-  Attributes:
-    text: For the agent.
-    calls: How many were run: all of them, or none if one was bad.
-  """
+  """The tools' output, and how many calls ran: all, or none if any was invalid."""
 
   text: str
   calls: int
 
   @classmethod
   def refusal(cls, error: BadCall) -> "Reply":
-    """The reply to a bad call."""
+    """The error message for an invalid call."""
     return cls(f"Error: {error}", 0)
 
   @property
@@ -36,7 +31,14 @@ class Reply(NamedTuple):
 
 
 class Toolbox:
-  """A set of tools. Servers are started when first needed, and stopped by `close`."""
+  """A set of tools. MCP servers start on first use, and `close` stops them.
+
+  Args:
+    tools: Functions, their names as `module:function`, or `Tool`s.
+    mcp: MCP servers: commands, or URLs.
+    max_reply: The limit, in characters, on all tool results of one turn together.
+    mcp_timeout: The seconds that a server has for a call.
+  """
 
   def __init__(
     self,
@@ -46,14 +48,6 @@ class Toolbox:
     max_reply: int = 1000,
     mcp_timeout: float = 20.0,
   ) -> None:
-    """Checks the tools.
-
-    Args:
-      tools: Functions, their names as `module:function`, or `Tool`s.
-      mcp: MCP servers: commands, or URLs.
-      max_reply: The characters that the results of one turn may take together.
-      mcp_timeout: The seconds that a server has for a call.
-    """
     check_at_least(100, max_reply=max_reply)
     if not mcp_timeout > 0:
       raise UsageError(f"mcp_timeout must be above 0, not {mcp_timeout}.")
@@ -66,13 +60,13 @@ class Toolbox:
     self._portal: Any = None
 
   def schemas(self) -> list[dict[str, Any]]:
-    """All the tools, for a chat template."""
+    """The schemas of all tools, for a chat template."""
     return [x.schema for x in self._tools().values()]
 
   def run(self, text: str) -> Reply | None:
     """Runs the calls in a reply, in order. `None` if it makes none.
 
-    All are checked before any is run. An exception in a tool becomes its result,
+    All calls are validated before any runs. An exception in a tool becomes its result,
     except an `InfrastructureError`.
     """
     if not (tools := self._tools()):
@@ -120,7 +114,7 @@ class Toolbox:
   def _wait(self, awaitable: Any) -> Any:
     import anyio.from_thread
 
-    # One loop serves all calls, so that a tool can keep a client between them.
+    # One event loop serves all calls, so that a tool can keep a client between them.
     if self._portal is None:
       self._portal = self._stack.enter_context(
         anyio.from_thread.start_blocking_portal()

@@ -137,7 +137,7 @@ def opaque(a: socket.socket):
     (undocumented, "needs a docstring"),
     (untyped, "needs a type for a"),
     (starred, "plain name"),
-    (opaque, "JSON cannot give"),
+    (opaque, "JSON cannot represent"),
     (3, "must be a function"),
   ],
 )

@@ -1,1 +1,1 @@
-"""Other projects' simulators and environments."""
+"""Adapters for third-party simulators and environments."""

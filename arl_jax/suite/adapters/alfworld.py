@@ -32,7 +32,6 @@ class AlfWorld(HostedEnv):
 
   Args:
     task_types: Which of the six types of task to load; all if empty.
-    max_turns: The number of commands.
   """
 
   def __init__(self, task_types: list[str] = [], max_turns: int = 50):  # noqa: B006
@@ -113,7 +112,7 @@ class AlfWorld(HostedEnv):
 
 
 def _read(file: Path) -> Task | None:
-  """A game's task, unless it is marked as unsolvable."""
+  """The task of a game file, or `None` if the game is marked as unsolvable."""
   text = records.read_text(file, _MAX_BYTES)
   try:
     game = json.loads(text)

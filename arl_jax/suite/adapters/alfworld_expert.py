@@ -1,4 +1,4 @@
-"""Reads an ALFWorld goal, and works towards it from any state.
+"""A scripted expert that reads an ALFWorld goal, and solves it from any state.
 
 The engine's planner can take over ten seconds a game. These rules take a millisecond.
 """
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from arl_jax.errors import UsageError
 
-# By a predicate that only that type's goal has. The last is in all the rest.
+# Task types by a predicate that only their goal has. The last one is the fallback.
 TYPES = {
   "istoggled": "look_at_obj_in_light",
   "isclean": "pick_clean_then_place_in_recep",
@@ -26,7 +26,7 @@ _TREATMENTS = {
 
 
 class Goal(NamedTuple):
-  """A key of `TYPES`, the type of thing to fetch, and that of the place or the lamp."""
+  """A key of `TYPES`, the type of object to fetch, and the receptacle or lamp type."""
 
   mark: str
   thing: str
@@ -34,7 +34,6 @@ class Goal(NamedTuple):
 
 
 def read_goal(problem: str) -> Goal:
-  """The goal of a PDDL problem."""
   text = problem.lower().partition("(:goal")[2]
   mark = next((x for x in TYPES if f"({x} " in text), None)
   thing = re.search(r"\(objecttype \?o1? (\w+)", text)
@@ -47,7 +46,7 @@ def read_goal(problem: str) -> Goal:
 def next_command(
   goal: Goal, facts: set[tuple[str, ...]], moves: Mapping[str, Any]
 ) -> str:
-  """One of `moves` that brings the goal nearer. It knows where everything is."""
+  """One of `moves` that brings the goal nearer, chosen from the full game state."""
 
   def having(predicate: str, value: str) -> list[str]:
     return sorted(x[1] for x in facts if x[0] == predicate and x[2] == value)
@@ -78,17 +77,16 @@ def next_command(
       "putobject", held, [r for x in kinds for r in having("receptacletype", x)]
     )
 
+  placed: set[str] = set()
   if goal.mark == "istoggled":
     lamps = [x for x in having("objecttype", goal.place) if values("inreceptacle", x)]
     if held and lamps:
       return do("toggleobject", lamps[0], values("inreceptacle", lamps[0]))
-    placed: set[str] = set()
   else:
     places = having("receptacletype", goal.place)
     if held and goal.mark in _TREATMENTS and (goal.mark, held) not in facts:
       name, appliance = _TREATMENTS[goal.mark]
       return do(name, held, having("receptacletype", appliance))
-    placed = set()
     if goal.mark == "=":
       # Both must end up in the same receptacle.
       inside = {

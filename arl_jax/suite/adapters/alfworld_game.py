@@ -2,7 +2,7 @@
 
 TextWorld's own `PddlEnv` translates a game four times to start it, and parses a
 template for every admissible command at every step. This drives the same state and
-grammar, and does each of those once.
+grammar, but translates and parses only once.
 """
 
 import collections
@@ -33,7 +33,7 @@ class Game:
   """
 
   def __init__(self) -> None:
-    # Each load maps another 34 MB copy of the library, so one serves all games.
+    # Each load maps another 34 MB copy of the library, so all games share one.
     self._library = fast_downward.load_lib()
     self._commands: dict[tuple[str, ...], str] = {}
     self.moves: dict[str, Any] = {}
@@ -59,25 +59,23 @@ class Game:
     self._commands.clear()
     self._list_moves()
     goal = "".join(_GOAL.findall(data["grammar"])[:1])
-    return f"{self._say('#look.feedback#', {})}\n{goal}"
+    return f"{self._render('#look.feedback#', {})}\n{goal}"
 
   def play(self, command: str) -> str:
     """Plays one of `moves`, and returns the game's reply."""
     action = self.moves[command]
     self._state.apply(action)
     self._list_moves()
-    return self._say(action.feedback_rule, action.mapping)
+    return self._render(action.feedback_rule, action.mapping)
 
   def won(self) -> bool:
-    """Whether the goal holds."""
     return bool(self._state.check_goal())
 
   def facts(self) -> set[tuple[str, ...]]:
-    """All that is true, each as a predicate and its arguments."""
+    """The facts that hold, each as a predicate and its arguments."""
     return {(fact.name, *fact.names) for fact in self._state.facts}
 
   def close(self) -> None:
-    """Unloads the engine."""
     fast_downward.close_lib(self._library)
 
   def _list_moves(self) -> None:
@@ -87,10 +85,10 @@ class Game:
       words = re.findall(r"\w+", template)
       key = (template, *(x.name for p, x in action.mapping.items() if p.name in words))
       if key not in self._commands:
-        self._commands[key] = self._say(template, action.mapping)
+        self._commands[key] = self._render(template, action.mapping)
       self.moves.setdefault(self._commands[key], action)
 
-  def _say(self, template: str, mapping: dict[Any, Any]) -> str:
+  def _render(self, template: str, mapping: dict[Any, Any]) -> str:
     context = {
       "state": self._state,
       "facts": (),

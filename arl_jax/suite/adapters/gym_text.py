@@ -1,15 +1,15 @@
-"""Text environments with Gymnasium's interface: its own, and GEM's."""
+"""Adapters for text environments with Gymnasium's interface, including GEM's."""
 
 import importlib.util
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 from unittest import mock
 
 from arl_jax._utils import imports
 from arl_jax._utils.strings import without_middle
-from arl_jax.errors import UsageError, check_at_least, unknown
+from arl_jax.errors import UsageError, unknown
 from arl_jax.hosted.base import Step, Task, column
 from arl_jax.suite.adapters import shared
 
@@ -24,17 +24,16 @@ class GymText(shared.Seeded):
   """Play any Gymnasium environment whose observations and actions are text.
 
   Args:
-    id: As registered, or `module:id` to import the module that registers it.
-    kwargs: For its constructor.
-    instructions: Put before its first observation.
+    id: Its registered id, or `module:id` to import the module that registers it.
+    kwargs: Arguments for its constructor.
+    instructions: Text that goes before the first observation.
     observation_key: Where the text is, if observations are dictionaries.
     legal_key: Where `info` lists the legal commands, if it does.
     commands: The legal commands, if they are always the same.
-    success_return: The return that is a success, unless `info` says.
+    success_return: The return that counts as success, unless `info` has `success`.
     train_tasks: The number of seeds to train on.
     test_tasks: The number of other seeds to test on.
-    max_chars: The length of an observation, beyond which its middle is cut.
-    max_turns: The number of actions.
+    max_chars: A longer observation is truncated in the middle.
   """
 
   def __init__(
@@ -56,14 +55,10 @@ class GymText(shared.Seeded):
       raise UsageError("Name the environment to play in the option id.")
     if legal_key and commands:
       raise UsageError("Give either legal_key or commands, not both.")
-    check_at_least(1, max_turns=max_turns)
-    check_at_least(50, max_chars=max_chars)
-    self.max_turns = max_turns
+    super().__init__(train_tasks, test_tasks, max_chars, max_turns)
     self._id, self._kwargs, self._instructions = id, kwargs, instructions
     self._observation_key, self._legal_key = observation_key, legal_key
-    self._legal = list(commands)
-    self._success_return, self._max_chars = success_return, max_chars
-    super().__init__(train_tasks, test_tasks)
+    self._legal, self._success_return = list(commands), success_return
     self._env: Any = None
 
   def parse(self, row: Mapping[str, Any]) -> Task:
@@ -88,15 +83,12 @@ class GymText(shared.Seeded):
     observation, reward, terminated, truncated, info = self._env.step(action.strip())
     self._return += float(reward)
     reached = self._return >= self._success_return - 1e-6
-    told = {
+    flags = {
       "success": bool(info.get("success", info.get("is_success", reached))),
       "valid": bool(info.get("valid", True)),
     }
     text = self._read(observation, info, last=terminated or truncated)
-    return Step(text, float(reward), bool(terminated), bool(truncated), told)
-
-  def legal(self) -> Sequence[str] | None:
-    return self._legal or None
+    return Step(text, float(reward), bool(terminated), bool(truncated), flags)
 
   def close(self) -> None:
     if hasattr(self._env, "close"):
@@ -152,7 +144,7 @@ class Gem(GymText):
       )
 
   def _make(self) -> Any:
-    with mock.patch("logging.basicConfig"):  # Its import turns on everyone's logs.
+    with mock.patch("logging.basicConfig"):  # Importing GEM configures the root logger.
       from gem.envs.registration import ENV_REGISTRY, make
 
     if self._id not in ENV_REGISTRY:

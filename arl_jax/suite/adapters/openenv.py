@@ -1,9 +1,9 @@
-"""A client of OpenEnv's WebSocket session, the only route of it that keeps state."""
+"""A client for OpenEnv's WebSocket sessions. Its HTTP routes keep no state."""
 
 import contextlib
 import json
 import urllib.parse
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from arl_jax._utils import imports
@@ -25,13 +25,12 @@ class OpenEnv(shared.Seeded):
       writes the whole action as a JSON object.
     observation_fields: The fields to show, one a line; all if empty.
     legal_field: The observation's field that lists the legal commands, if one does.
-    instructions: Put before the first observation.
-    success_return: The return that is a success.
+    instructions: Text that goes before the first observation.
+    success_return: The return that counts as success.
     train_tasks: The number of seeds to train on, without a task file.
     test_tasks: The number of other seeds to test on.
     reset_timeout: The seconds to wait for a connection, and for a reset.
-    max_chars: The length of an observation, beyond which its middle is cut.
-    max_turns: The number of actions.
+    max_chars: A longer observation is truncated in the middle.
   """
 
   def __init__(
@@ -49,22 +48,18 @@ class OpenEnv(shared.Seeded):
     max_turns: int = 20,
   ):
     imports.require("websockets", "openenv")
-    check_at_least(1, max_turns=max_turns, reset_timeout=reset_timeout)
-    check_at_least(50, max_chars=max_chars)
-    self.max_turns = max_turns
+    super().__init__(train_tasks, test_tasks, max_chars, max_turns)
+    check_at_least(1, reset_timeout=reset_timeout)
     self._url, self._host = _session_url(url)
     self._action_field, self._fields = action_field, observation_fields
     self._legal_field, self._instructions = legal_field, instructions
-    self._success_return, self._max_chars = success_return, max_chars
-    self._reset_timeout = reset_timeout
-    super().__init__(train_tasks, test_tasks)
-    self._legal: list[str] = []
+    self._success_return, self._reset_timeout = success_return, reset_timeout
     self._socket: Any = None
     self._open = contextlib.ExitStack()
 
   def parse(self, row: Mapping[str, Any]) -> Task:
     task = dict(row)
-    # A table's values are all text, and OpenEnv's seed is a number.
+    # A CSV file's values are all text, and OpenEnv's seed is a number.
     if isinstance(seed := task.get("seed"), str):
       if not seed.isdecimal() or len(seed) > 20:
         raise UsageError(f"Its seed must be a whole number, not {seed[:20]!r}.")
@@ -78,7 +73,7 @@ class OpenEnv(shared.Seeded):
       try:
         return self._begin(data)
       except InfrastructureError:
-        self.close()  # Servers drop idle sessions, so a new one gets a try.
+        self.close()  # Servers drop idle sessions, so retry on a new session.
     return self._begin(data)
 
   def step(self, action: str) -> Step:
@@ -90,8 +85,8 @@ class OpenEnv(shared.Seeded):
         data = None
       if not isinstance(data, dict):
         return Step("Reply with one JSON object.", info={"valid": False})
-    # Pings find a dead server. A slow step may be the agent's doing, so the worker's
-    # own limit ends it.
+    # No timeout here: pings detect a dead server, and the action may be what makes a
+    # step slow, so the worker's step timeout applies.
     reply = self._ask("step", data, None)
     if "observation" not in reply:
       return self._refused(reply)
@@ -99,9 +94,6 @@ class OpenEnv(shared.Seeded):
     self._return += reward
     success = self._return >= self._success_return - 1e-6
     return Step(self._read(reply), reward, done, info={"success": success})
-
-  def legal(self) -> Sequence[str] | None:
-    return self._legal or None
 
   def close(self) -> None:
     self._socket = None
@@ -133,7 +125,7 @@ class OpenEnv(shared.Seeded):
             max_size=_MAX_REPLY,
           )
         )
-      # A full server says so and hangs up; what it said can still be read.
+      # A full server sends an error and disconnects. The error can still be read.
       with contextlib.suppress(ConnectionClosed):
         self._socket.send(json.dumps({"type": kind, "data": data}))
       return dict(json.loads(self._socket.recv(timeout))["data"])
@@ -145,7 +137,7 @@ class OpenEnv(shared.Seeded):
       raise fault from None
 
   def _refused(self, error: Mapping[str, Any]) -> Step:
-    """The step in which the server answered an action with an error."""
+    """The step for an action that the server answered with an error."""
     if error.get("code") == "EXECUTION_ERROR":
       text = without_middle(f"Error: {error.get('message')}", self._max_chars)
       return Step(text, info={"valid": False})

@@ -15,7 +15,7 @@ from arl_jax.suite.adapters import shared
 
 _RULES = "Put your final answer between <answer> and </answer>."
 _MAX_ANSWER = 10_000
-_PATIENCE = 120.0  # Seconds for a reply, the first of which imports the library.
+_TIMEOUT = 120.0  # Seconds for a reply, the first of which imports the library.
 
 
 class ReasoningGym(HostedEnv):
@@ -24,10 +24,10 @@ class ReasoningGym(HostedEnv):
   Args:
     datasets: The names of the data sets, whose problems alternate.
     config: For a data set's name, its settings.
-    partial_credit: Whether to pay a score below 1.
+    partial_credit: Whether a score below 1 is given as the reward.
     train_tasks: The number of seeds to train on.
     test_tasks: The number of other seeds to test on.
-    seconds: How long the scorer may take over an answer, which then scores 0.
+    seconds: The scorer's time limit. An answer that exceeds it scores 0.
   """
 
   max_turns = 1
@@ -105,7 +105,7 @@ class ReasoningGym(HostedEnv):
 
   @functools.cached_property
   def _splits(self) -> dict[bool, list[Task]]:
-    """Other seeds can give the same problem, which is then kept for testing only."""
+    """Test and training tasks. A problem that both generate is only for testing."""
     idle = self._server is None
     try:
       known = self._ask({})["names"]
@@ -141,8 +141,8 @@ class ReasoningGym(HostedEnv):
       source = Path(__file__).with_name("reasoning_gym_server.py").read_text()
       self._server = sandbox.start([sys.executable, "-c", source])
     try:
-      self._server.write(json.dumps(request).encode() + b"\n", _PATIENCE)
-      reply = json.loads(self._server.read_until(b"\n", _PATIENCE))
+      self._server.write(json.dumps(request).encode() + b"\n", _TIMEOUT)
+      reply = json.loads(self._server.read_until(b"\n", _TIMEOUT))
     except (OSError, EOFError) as error:
       exceeded = self._server.exceeded
       self.close()

@@ -1,6 +1,6 @@
-"""Makes and scores Reasoning Gym's problems inside the sandbox, a JSON line each.
+"""Generates and scores Reasoning Gym's problems in the sandbox, over JSON lines.
 
-It is run from its text, and cannot import arl_jax.
+It is run with `python -c`, and cannot import arl_jax.
 """
 
 import contextlib
@@ -39,7 +39,7 @@ def _dataset(name: str, config: str) -> Any:
 def is_formula(answer: str) -> bool:
   """Whether text has no string, and no name but variables and common functions.
 
-  A scorer that evaluates an answer would let any other look up the solution.
+  A scorer that evaluates an answer would let any other text look up the solution.
 
   >>> is_formula("x**2*sin(x) + C"), is_formula("entry['answer']")
   (True, False)

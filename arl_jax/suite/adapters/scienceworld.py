@@ -31,9 +31,9 @@ _SIMPLIFICATIONS = (
   "teleportAction",
 )
 _REFUSALS = ("No known action", "Unknown action")
-# Left alone, each JVM may take a quarter of the memory, and threads on every core.
+# By default, each JVM may take a quarter of the memory, and threads on every core.
 _JAVA_OPTIONS = "-Xmx1g -XX:+UseSerialGC -XX:TieredStopAtLevel=1"
-# The simulator keeps things in hash sets. With one hash for all, their order repeats.
+# The simulator keeps things in hash sets. A constant hash makes their order repeat.
 _SAME_ORDER = "-XX:+UnlockExperimentalVMOptions -XX:hashCode=2"
 
 
@@ -42,11 +42,10 @@ class ScienceWorld(HostedEnv):
 
   Args:
     task_names: Which of the 30 tasks to play; all if empty.
-    simplifications: ScienceWorld's own; `easy` stands for all of them.
-    partial_credit: Whether to pay each gain in the simulator's score, not only a win.
-    max_commands: The most that `legal` lists.
-    max_chars: The length of an observation, beyond which its middle is cut.
-    max_turns: The number of commands.
+    simplifications: ScienceWorld's simplifications; `easy` stands for all of them.
+    partial_credit: Whether to reward each gain in the score, and not only a win.
+    max_commands: The maximum number of commands that `legal` lists.
+    max_chars: A longer observation is truncated in the middle.
   """
 
   def __init__(
@@ -87,8 +86,8 @@ class ScienceWorld(HostedEnv):
     )
 
   def reset(self, task: Task, seed: int) -> str:
-    self._task, self._paid = task, 0.0
-    self._said: list[str] = []
+    self._task, self._rewarded = task, 0.0
+    self._actions: list[str] = []
     self._gold: list[str] | None = None
     with self._running() as simulator:
       room = self._begin(simulator, gold=False)
@@ -96,23 +95,23 @@ class ScienceWorld(HostedEnv):
     return f"{_RULES}\n{self._tidy(room)}\n{self._goal}"
 
   def step(self, action: str) -> Step:
-    self._said.append(shared.command(action))
+    self._actions.append(shared.command(action))
     # The package's own step also lists every valid command, which takes far longer.
     with self._running() as simulator:
-      text = simulator.server.step(self._said[-1])
+      text = simulator.server.step(self._actions[-1])
       score = round(simulator.server.getScore(), 2)
       over = simulator.server.getCompleted()
     won = score >= 1
     earned = min(score, 1.0) if self._partial_credit else float(won)
-    reward = max(earned - self._paid, 0.0)
-    self._paid += reward
+    reward = max(earned - self._rewarded, 0.0)
+    self._rewarded += reward
     info = {"success": won, "valid": not text.startswith(_REFUSALS)}
     return Step(self._tidy(text), reward, won or over or score < 0, info=info)
 
   def legal(self) -> Sequence[str]:
     """The simulator's valid commands; if too many, an equal share for each verb.
 
-    Within a verb, those come first whose words the goal or the inventory has.
+    Within a verb, commands that share words with the goal or the inventory come first.
     """
     with self._running() as simulator:
       valid = simulator.get_valid_action_object_combinations_with_templates()
@@ -127,21 +126,21 @@ class ScienceWorld(HostedEnv):
       if entry["action"] != "reset task":
         verbs[entry["template_id"]].add(entry["action"])
     ranked = [sorted(verbs[verb], key=relevance) for verb in sorted(verbs)]
-    dealt = [x for row in itertools.zip_longest(*ranked) for x in row if x]
-    return sorted(set(dealt[: self._max_commands]))
+    interleaved = [x for row in itertools.zip_longest(*ranked) for x in row if x]
+    return sorted(set(interleaved[: self._max_commands]))
 
   def expert(self) -> str:
     """The first command of the simulator's gold path that has not been played."""
     if self._gold is None:
-      # A gold path comes only with a load, and makes it several times slower.
+      # Only a reload gives the gold path, and that is several times slower.
       with self._running() as simulator:
         self._begin(simulator, gold=True)
         self._gold = simulator.get_gold_action_sequence()
-        for said in self._said:
-          simulator.server.step(said)
+        for action in self._actions:
+          simulator.server.step(action)
     left = collections.deque(self._gold)
-    for said in self._said:
-      if left and said == shared.command(left[0]):
+    for action in self._actions:
+      if left and action == shared.command(left[0]):
         left.popleft()
     return left[0] if left else "wait1"
 

@@ -1,4 +1,4 @@
-"""What the adapters of other projects' environments share."""
+"""Helpers that the adapters share."""
 
 from collections.abc import Mapping, Sequence
 
@@ -24,19 +24,26 @@ def seeds(train_tasks: int, test_tasks: int) -> dict[bool, range]:
 
 
 class Seeded(HostedEnv):
-  """An outside environment whose tasks are seeds, unless a file lists some."""
+  """A third-party environment whose tasks are seeds, unless a file lists tasks."""
 
-  def __init__(self, train_tasks: int, test_tasks: int):
+  def __init__(self, train_tasks: int, test_tasks: int, max_chars: int, max_turns: int):
+    check_at_least(1, max_turns=max_turns)
+    check_at_least(50, max_chars=max_chars)
     self._seeds = seeds(train_tasks, test_tasks)
+    self._max_chars, self.max_turns = max_chars, max_turns
+    self._legal: list[str] = []
+
+  def legal(self) -> Sequence[str] | None:
+    return self._legal or None
 
   def generate(self, test: bool) -> Sequence[Task]:
-    return self._tried([{"seed": seed} for seed in self._seeds[test]])
+    return self._smoke_tested([{"seed": seed} for seed in self._seeds[test]])
 
   def load(self, path: str, columns: Mapping[str, str]) -> Sequence[Task]:
-    return self._tried(super().load(path, columns))
+    return self._smoke_tested(super().load(path, columns))
 
-  def _tried(self, tasks: Sequence[Task]) -> Sequence[Task]:
-    """The tasks, once one has started: a wrong option stops a run before it trains."""
+  def _smoke_tested(self, tasks: Sequence[Task]) -> Sequence[Task]:
+    """Resets the first task, so that a wrong option stops a run before it trains."""
     try:
       self.reset(tasks[0], 0)
     except InfrastructureError as error:

@@ -32,9 +32,8 @@ class TextCraft(HostedEnv):
 
   Args:
     min_depth: The fewest levels of crafting that a goal needs.
-    max_depth: The most.
+    max_depth: The most levels.
     distractors: The number of listed recipes that are not needed.
-    max_turns: The number of commands.
   """
 
   def __init__(
@@ -104,7 +103,7 @@ class TextCraft(HostedEnv):
     return Step(without_middle(text, 500), float(reward), won, info=info)
 
   def legal(self) -> Sequence[str]:
-    """Getting a listed recipe's ingredient, and each one that the inventory allows."""
+    """`get` for the recipes' raw inputs, and each craft that the inventory allows."""
     book, held, commands = self._book, self._held(), {"inventory"}
     for recipe in self._shown:
       ready = []

@@ -17,7 +17,7 @@ from arl_jax.hosted.base import HostedEnv, Step, Task, column
 
 _FENCE = re.compile(r"^[^`\n]*```[\w ]*\r?\n(.*?)(?:```|\Z)", re.DOTALL | re.MULTILINE)
 _MAX_CODE = 100_000
-_SHOWN = 400  # Characters of a test, or of its fault.
+_SHOWN = 400  # The characters shown of a test, or of its error.
 _MBPP_TEST = range(11, 511)
 
 
@@ -25,11 +25,11 @@ class Code(HostedEnv):
   """Write Python, see the visible tests' results, and repair it; hidden tests grade it.
 
   Args:
-    max_turns: How many attempts.
+    max_turns: The number of attempts.
     visible: How many of a task's tests are shown. At least one stays hidden.
-    partial: Whether the reward is the share of hidden tests passed, and not 0 or 1.
+    partial: Whether the reward is the fraction of hidden tests passed, and not 0 or 1.
     seconds: The time for one test. All the tests of an attempt get twice that.
-    memory_mb: The solution's memory.
+    memory_mb: The solution's memory limit.
   """
 
   def __init__(
@@ -149,7 +149,7 @@ def extract(reply: str) -> str:
 
 
 def _items(value: Any) -> list[Any]:
-  """A list, which a table holds as JSON text."""
+  """A value as a list. A CSV file holds a list as JSON text."""
   if isinstance(value, str) and value.lstrip().startswith("["):
     try:
       return json.loads(value)
@@ -176,7 +176,7 @@ def _is_python(text: str) -> bool:
 
 
 def _unwrap(source: str, name: str) -> tuple[str, str]:
-  """What lies outside HumanEval's `check(candidate)`, and its body, calling `name`."""
+  """HumanEval's helpers, and the body of `check(candidate)` changed to call `name`."""
   outside, inside = [], []
   for node in grader.parse(source).body:
     match node:

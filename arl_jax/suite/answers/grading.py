@@ -15,17 +15,16 @@ _CODE_BLOCK = re.compile(r"^```.*\n((?s:.*?))(?:^```|\Z)", re.MULTILINE)
 
 
 class Grader:
-  """A built-in grader, or the user's.
+  """A built-in or user-defined reward function, with `options` as extra arguments.
 
   Attributes:
-    built_in: Its name in `arl_jax.graders`; empty for the user's.
-    needs_answer: Whether it cannot grade a task that has none.
+    built_in: Its name in `arl_jax.graders`; empty if it is user-defined.
+    needs_answer: Whether it needs the task to have a reference answer.
   """
 
   def __init__(
     self, grader: str | Callable[..., float], options: Mapping[str, Any]
   ) -> None:
-    """Checks that the grader can be called, with `options` as more arguments."""
     name = getattr(grader, "__name__", grader)
     self.built_in = grader if isinstance(grader, str) and ":" not in grader else ""
     if self.built_in:

@@ -6,15 +6,23 @@ from typing import Any
 
 from arl_jax import sandbox
 from arl_jax.errors import UsageError, check_at_least
-from arl_jax.hosted.base import Step, Task, column
+from arl_jax.hosted.base import Task, column
 from arl_jax.suite.answers.tasks import Tasks
 from arl_jax.tools import Call, write_calls
 
-_NOTE = re.compile(r"<<([^<>=]*)=?[^<>]*>>")
+_ANNOTATION = re.compile(r"<<([^<>=]*)=?[^<>]*>>")  # GSM8K's, as in <<2*3=6>>.
 
 
 class Maths(Tasks):
-  """Solve a maths problem, with or without a Python tool (GSM8K, MATH)."""
+  """Solve a maths problem, with or without a Python tool (GSM8K, MATH).
+
+  Args:
+    python: Whether the agent may run Python in the sandbox.
+    instructions: Text that goes before each problem.
+    max_turns: The turn limit with `python`. Without it, an episode has one turn.
+    seconds: The time limit of a program.
+    labelled: Whether each problem must have an answer. Unlabelled problems score 0.
+  """
 
   def __init__(
     self,
@@ -24,15 +32,6 @@ class Maths(Tasks):
     seconds: float = 5.0,
     labelled: bool = True,
   ) -> None:
-    """Checks the options.
-
-    Args:
-      python: Whether the agent may run Python in the sandbox.
-      instructions: Text that goes before each problem.
-      max_turns: Replies in an episode with `python`. Without it there is one.
-      seconds: The time limit of a program.
-      labelled: Whether each problem must have an answer. One without earns 0.
-    """
     check_at_least(2 if python else 1, max_turns=max_turns)
     if python:
       sandbox.check()
@@ -44,7 +43,6 @@ class Maths(Tasks):
       labelled=labelled,
     )
     self._python = python
-    self._stepped = False
 
   def parse(self, row: Mapping[str, Any]) -> Task:
     task = super().parse(row)
@@ -59,23 +57,15 @@ class Maths(Tasks):
       "solution": str(working or row.get("solution") or "").strip(),
     }
 
-  def reset(self, task: Task, seed: int) -> str:
-    self._stepped = False
-    return super().reset(task, seed)
-
-  def step(self, action: str) -> Step:
-    self._stepped = True
-    return super().step(action)
-
   def expert(self) -> str:
     if self._task["answer"] is None:
       return super().expert()
     solution = self._task.get("solution", "")
-    if self._python and not self._stepped and (sums := _NOTE.findall(solution)):
+    if self._python and not self._turn and (sums := _ANNOTATION.findall(solution)):
       code = "\n".join(f"print({x})" for x in sums)
       return write_calls([Call("python", {"code": code})])
     ending = f"The answer is $\\boxed{{{self._task['answer']}}}$."
-    return f"{_NOTE.sub('', solution)}\n{ending}".strip()
+    return f"{_ANNOTATION.sub('', solution)}\n{ending}".strip()
 
 
 def _python_tool(seconds: float) -> Callable[[str], str]:

@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from arl_jax._utils import strings
+from arl_jax._utils.strings import without_end
 from arl_jax.errors import InfrastructureError, UsageError, check_range, unknown
 from arl_jax.graders.sql import Database, QueryError, Result, tokens, unfenced
 from arl_jax.hosted.base import HostedEnv, Step, Task, column
@@ -32,13 +32,12 @@ class Sql(HostedEnv):
   Args:
     database_dir: The folder of the databases; by default, beside the task file.
     show_columns: Whether the first message lists each table's columns.
-    held_out_share: The share of the databases whose tasks are for testing.
+    held_out_share: The fraction of the databases whose tasks are for testing.
     keep_empty: Whether to keep tasks whose gold result is empty, or only 0 and NULL.
-    skip_broken: Whether to leave out tasks whose gold query fails, and not stop.
+    skip_broken: Whether a task whose gold query fails is skipped, and not an error.
     timeout: The seconds of CPU time that one query may take.
     max_rows: How many rows of a result are shown.
-    max_chars: The length of an observation.
-    max_turns: The number of commands.
+    max_chars: A longer observation is truncated.
   """
 
   def __init__(
@@ -92,7 +91,7 @@ class Sql(HostedEnv):
     return tasks
 
   def parse(self, row: Mapping[str, Any]) -> Task:
-    """The task in a row; an empty one if it is to be left out."""
+    """The task in a row, or `{}` if the row is to be skipped."""
     # `query` is the English in InterCode's file and the SQL in Spider's, whose `sql` is
     # a parse tree.
     row = {k: x for k, x in row.items() if k != "sql" or isinstance(x, str)}
@@ -140,9 +139,10 @@ class Sql(HostedEnv):
       if match := _SUBMIT.fullmatch(command):
         return self._submit(unfenced(match[1]) or self._last)
       found = self._explore(command.rstrip("; \n"))
-      return Step(self._cut(found), info={"answer": ""})
+      return Step(without_end(found, self._max_chars), info={"answer": ""})
     except QueryError as error:
-      return Step(self._cut(f"Error: {error}"), info={"valid": False})
+      text = without_end(f"Error: {error}", self._max_chars)
+      return Step(text, info={"valid": False})
 
   def expert(self) -> str:
     if self._last == self._gold.strip().rstrip("; \n"):
@@ -213,24 +213,20 @@ class Sql(HostedEnv):
     if self._show_columns:
       columns = ([x for x, _ in self._database.columns(table)] for table in names)
       names = [f"{t}({', '.join(x)})" for t, x in zip(names, columns, strict=True)]
-    return strings.without_end(", ".join(names), 4 * self._max_chars)
+    return without_end(", ".join(names), 4 * self._max_chars)
 
   def _show(self, result: Result) -> str:
     shown = [result.columns, *result.rows[: self._max_rows]]
     table = "\n".join(" | ".join(map(_cell, row)) for row in shown)
     count = f"\n({len(result.rows)} row{'s' * (len(result.rows) != 1)})"
-    return strings.without_end(table, self._max_chars - len(count)) + count
-
-  def _cut(self, text: str) -> str:
-    return strings.without_end(text, self._max_chars)
+    return without_end(table, self._max_chars - len(count)) + count
 
 
 def _cell(value: Any) -> str:
   if isinstance(value, bytes):
     return f"<{len(value)} bytes>"
-  return strings.without_end(
-    "NULL" if value is None else " ".join(str(value).split()), _CELL_CHARS
-  )
+  text = "NULL" if value is None else " ".join(str(value).split())
+  return without_end(text, _CELL_CHARS)
 
 
 def _hash(name: str) -> bytes:

@@ -13,7 +13,19 @@ from arl_jax.tools import Toolbox
 class Tasks(HostedEnv):
   """Your own task file, tools and grader.
 
-  The agent calls tools for as long as it likes. A reply without a call is its answer.
+  The agent may call tools in every turn. A reply without a tool call is its answer.
+
+  Args:
+    tools: Functions as `module:function`, in a list or with commas between them.
+    mcp: MCP servers, each a command or a URL.
+    grader: The reward function: a name in `arl_jax.graders`, or a `module:function` of
+      `(response, answer)`. A parameter `task` gets the task, and `question` its prompt.
+    grader_options: More arguments for the grader, such as a judge's `model`.
+    instructions: Text that goes before each prompt.
+    max_turns: The turn limit, including the final answer.
+    max_reply: The limit, in characters, on all tool results of one turn together.
+    mcp_timeout: The seconds that an MCP server has for a call.
+    labelled: Whether each task must have an answer. Unlabelled tasks score 0.
   """
 
   def __init__(
@@ -28,20 +40,6 @@ class Tasks(HostedEnv):
     mcp_timeout: float = 20.0,
     labelled: bool = True,
   ) -> None:
-    """Checks the options.
-
-    Args:
-      tools: Functions as `module:function`, in a list or with commas between them.
-      mcp: MCP servers, each a command or a URL.
-      grader: A name in `arl_jax.graders`, or a `module:function` of `(response,
-        answer)`. A parameter `task` gets the task, and `question` its prompt.
-      grader_options: More arguments for the grader, such as a judge's `model`.
-      instructions: Text that goes before each prompt.
-      max_turns: Replies in an episode, with the final answer.
-      max_reply: The characters that the tools' results of one turn may take.
-      mcp_timeout: The seconds that an MCP server has for a call.
-      labelled: Whether each task must have an answer. One without earns 0.
-    """
     check_at_least(1, max_turns=max_turns)
     self.max_turns = max_turns
     if isinstance(tools, str):
@@ -73,14 +71,15 @@ class Tasks(HostedEnv):
     return {**row, "prompt": prompt, "answer": answer}
 
   def reset(self, task: Task, seed: int) -> str:
-    self._task = task
-    self.tools()  # Starts the servers, so that no step is timed for that.
+    self._task, self._turn = task, 0
+    self.tools()  # Starts the MCP servers now, outside the step timeout.
     return f"{self._instructions}\n\n{task['prompt']}".strip()
 
   def tools(self) -> Sequence[Mapping[str, Any]]:
     return self._toolbox.schemas()
 
   def step(self, action: str) -> Step:
+    self._turn += 1
     reply = self._toolbox.run(action)
     # An answer such as `[]` looks like a bad call, and must still be possible to give.
     if reply and (reply.calls or action.strip() != self._task.get("answer")):
@@ -94,7 +93,7 @@ class Tasks(HostedEnv):
   def expert(self) -> str:
     answer = self._task.get("answer")
     grader = self._grader.built_in
-    # For these two, the column holds the criteria and not a reply.
+    # For these two graders, the column holds the criteria and not a reply.
     if answer in (None, "", []) or grader in ("python_tests", "function_calls"):
       return super().expert()
     return str(answer[0] if grader and isinstance(answer, list) else answer)

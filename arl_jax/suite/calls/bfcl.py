@@ -21,12 +21,9 @@ _TYPES = {
 def load(path: str, columns: Mapping[str, str], answers: str = "") -> list[Task]:
   """The cases in a file, each with its `id`, `prompt`, `tools` and `accepted` calls.
 
-  Args:
-    path: The file of cases.
-    columns: Which of its columns has which meaning.
-    answers: The file of answers, or a folder that has it under the name of `path`. By
-      default that folder is `possible_answer`, beside `path`. Cases that have their own
-      `ground_truth` need neither.
+  `answers` is the file of answers, or a folder that has it under the name of `path`. By
+  default that folder is `possible_answer`, beside `path`. Cases that have their own
+  `ground_truth` need no such file.
   """
   rows = load_tasks(path, columns)
   joined = {} if all("ground_truth" in x for x in rows) else _answers(path, answers)
@@ -38,7 +35,7 @@ def load(path: str, columns: Mapping[str, str], answers: str = "") -> list[Task]
 
 
 def json_schema(parameter: Any) -> dict[str, Any]:
-  """The JSON Schema that a description in BFCL's types stands for.
+  """Converts a parameter description from BFCL's types to JSON Schema.
 
   >>> json_schema({"type": "tuple", "items": {"type": "float"}})
   {'type': 'array', 'items': {'type': 'number'}}

@@ -24,20 +24,18 @@ _MAX_MESSAGE = 400
 
 
 class Dialogue(FunctionCalls):
-  """Ask the user for a detail that the request leaves out, then call a tool."""
+  """Ask the user for a detail that the request leaves out, then call a tool.
+
+  Args:
+    user_model: The model that simulates the user: a name, a folder, or an
+      OpenAI-compatible endpoint. By default the user is scripted.
+    answers: As for `FunctionCalls`.
+    max_turns: The turn limit, including the tool call.
+  """
 
   def __init__(
     self, user_model: str = "", answers: str = "", max_turns: int = 4
   ) -> None:
-    """Checks the options.
-
-    Args:
-      user_model: The model that plays the user: a name, a folder, or an
-        OpenAI-compatible endpoint. By default a script does.
-      answers: The file of accepted calls, or its folder. By default, the folder
-        `possible_answer` beside the task file.
-      max_turns: Replies in an episode, with the call.
-    """
     check_at_least(2, max_turns=max_turns)
     super().__init__(answers, max_turns)
     self._user_model = user_model
@@ -81,16 +79,18 @@ class Dialogue(FunctionCalls):
     question, task = without_middle(action.strip(), _MAX_MESSAGE), self._task
     # The request often has the argument's name, and repeating it is not asking.
     own_words = action.replace(task["prompt"], "")[:_MAX_MESSAGE]
-    apt = withholding.asks_for(own_words, task["withheld"], task["parameters"])
+    on_topic = withholding.asks_for(own_words, task["withheld"], task["parameters"])
     if self._user_model:
       text = self._consult(question)
       (accepted,) = task["accepted"][0].values()
-      apt = apt or bool(withholding.mentions(text, accepted[task["withheld"]]))
-    elif apt:
+      on_topic = on_topic or bool(
+        withholding.mentions(text, accepted[task["withheld"]])
+      )
+    elif on_topic:
       text = f"The {self._name} is {task['value']}."
     else:
       text = "That is not what I left out. Ask for the missing detail by name."
-    self._asked |= apt
+    self._asked |= on_topic
     return Step(text)
 
   def expert(self) -> str:

@@ -14,16 +14,14 @@ class FunctionCalls(HostedEnv):
   """Call the right functions with the right arguments (BFCL).
 
   The functions are not run: the calls are compared with the accepted ones.
+
+  Args:
+    answers: The file of accepted calls, or its folder. By default, the folder
+      `possible_answer` beside the task file.
+    max_turns: The turn limit. Only a malformed call can be retried.
   """
 
   def __init__(self, answers: str = "", max_turns: int = 2) -> None:
-    """Checks the options.
-
-    Args:
-      answers: The file of accepted calls, or its folder. By default, the folder
-        `possible_answer` beside the task file.
-      max_turns: Replies in an episode. Only a malformed call can be tried again.
-    """
     check_at_least(1, max_turns=max_turns)
     self.max_turns = max_turns
     self._answers = answers
@@ -46,7 +44,7 @@ class FunctionCalls(HostedEnv):
     return write_calls(gold_calls(self._task["accepted"]))
 
   def _judge(self, action: str) -> Step | None:
-    """What the calls in a reply earn; `None` if it makes none."""
+    """Grades the tool calls in a reply. `None` if the reply has none."""
     tools = self.tools()
     reward = function_calls(action, self._task["accepted"], tools)
     try:

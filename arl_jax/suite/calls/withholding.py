@@ -1,4 +1,4 @@
-"""Takes one argument's value out of a request, and tells when it is asked for."""
+"""Removes one argument's value from a request, and detects a question about it."""
 
 import json
 import re
@@ -10,12 +10,12 @@ from arl_jax.hosted.base import Task
 
 BLANK = "___"
 _NUMBER = re.compile(r"(?<![\w.^])-?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?")
-_COUNTING = """zero one two three four five six seven eight nine ten eleven twelve
+_NUMBER_WORDS = """zero one two three four five six seven eight nine ten eleven twelve
   thirteen fourteen fifteen sixteen seventeen eighteen nineteen twenty"""
-_COMMON = """a about an and are as at be by can could do does e eg etc for from g get
-  give has have how i if in is it its like me my need of on or please s should such tell
-  that the this to use used value want what when where which who whose will with would
-  you your"""
+_STOP_WORDS = """a about an and are as at be by can could do does e eg etc for from g
+  get give has have how i if in is it its like me my need of on or please s should such
+  tell that the this to use used value want what when where which who whose will with
+  would you your"""
 
 SEVERAL_CALLS = "it needs several calls"
 NO_PLAIN_ARGUMENT = "no required argument is free text or a number"
@@ -30,7 +30,7 @@ class Unusable(Exception):
 def withhold(task: Task) -> Task:
   """The task with a blank in its request, where a required argument's value was.
 
-  It gains `request` (the whole one), `withheld` (the argument's name), `value` (the
+  It gains `request` (the original text), `withheld` (the argument's name), `value` (the
   words taken out) and `parameters` (the schemas of the function's arguments).
   """
   if len(task["accepted"]) != 1:
@@ -74,7 +74,7 @@ def mentions(text: str, values: Iterable[Any]) -> list[tuple[int, int]]:
   >>> mentions("Invest $5,000 for five years, not 15.", [5000, 5])
   [(8, 13), (18, 22)]
   """
-  spans, counting = [], _COUNTING.split()
+  spans, spelled = [], _NUMBER_WORDS.split()
   for value in values:
     if type(value) in (int, float):
       spans += [
@@ -82,7 +82,7 @@ def mentions(text: str, values: Iterable[Any]) -> list[tuple[int, int]]:
         for x in _NUMBER.finditer(text)
         if float(x[0].replace(",", "")) == value
       ]
-      value = counting[int(value)] if value in range(len(counting)) else ""
+      value = spelled[int(value)] if value in range(len(spelled)) else ""
     if isinstance(value, str) and (words := value.replace("_", " ").split()):
       phrase = r"[\s_]+".join(map(re.escape, words))
       found = re.finditer(rf"(?<!\w){phrase}(?!\w)", text, re.IGNORECASE)
@@ -97,16 +97,16 @@ def asks_for(question: str, name: str, parameters: Mapping[str, Any]) -> bool:
   """
   words = {x: _words(f"{x} {y.get('description', '')}") for x, y in parameters.items()}
   others = [x for x in parameters if x != name]
-  cues = _words(name).difference(*map(_words, others))
-  cues |= words[name].difference(*(words[x] for x in others))
+  keywords = _words(name).difference(*map(_words, others))
+  keywords |= words[name].difference(*(words[x] for x in others))
   said = _words(question)
-  return bool(said & cues) or _words(name) <= said
+  return bool(said & keywords) or _words(name) <= said
 
 
 def _words(text: str) -> set[str]:
-  """The words that carry meaning, in the singular. Names are split into theirs."""
+  """The content words, in the singular. Identifiers are split into their words."""
   spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", text).lower()
-  words = set(re.findall(r"[^\W\d_]+|\d+", spaced)).difference(_COMMON.split())
+  words = set(re.findall(r"[^\W\d_]+|\d+", spaced)).difference(_STOP_WORDS.split())
   return {x.removesuffix("s") for x in words}
 
 

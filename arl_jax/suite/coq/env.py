@@ -10,9 +10,7 @@ from arl_jax._utils import imports, strings
 from arl_jax.data import records
 from arl_jax.errors import InfrastructureError, UsageError, check_range, located
 from arl_jax.hosted.base import HostedEnv, Step, Task, column
-from arl_jax.suite.coq import lemmas as coq_lemmas
-from arl_jax.suite.coq import source as coq_source
-from arl_jax.suite.coq import tactics as coq_tactics
+from arl_jax.suite.coq import lemmas, source, tactics
 from arl_jax.suite.coq.session import Goal, Rejected, Session, Stopped
 
 _SETUP_SECONDS = 60
@@ -22,7 +20,7 @@ _QED_SECONDS = 20
 _MAX_LEMMAS = 50_000
 _MAX_BYTES = 2**24
 _MAX_PART = 600
-# Else `lia` and its kin keep a file.
+# Otherwise `lia`, `nia` and `nra` write cache files.
 _NO_CACHES = ("Unset Lia Cache.", "Unset Nia Cache.", "Unset Nra Cache.")
 _ASSUMPTION = re.compile(r"^(\S+)\s+(?::|is |relies )", re.M)
 
@@ -31,14 +29,13 @@ class Coq(HostedEnv):
   """Prove a lemma tactic by tactic, checked by Coq.
 
   Args:
-    difficulty: Of generated lemmas: 1, 2 or 3.
+    difficulty: The level of generated lemmas: 1, 2 or 3.
     train_lemmas: How many to generate for training.
     test_lemmas: How many to generate for testing.
     automation: Whether free text may use `auto`, `lia` and the like.
-    axioms: Names that a proof may assume, beside those that the statement or the
-      reference proof does.
+    axioms: Axioms that a proof may use, beside the statement's and the reference's.
     tactic_seconds: The time limit of a tactic.
-    max_turns: Tactics in an episode, including those that fail.
+    max_turns: The limit on tactics in an episode, including failed ones.
   """
 
   def __init__(
@@ -51,7 +48,7 @@ class Coq(HostedEnv):
     tactic_seconds: int = 2,
     max_turns: int = 8,
   ):
-    check_range("difficulty", difficulty, 1, len(coq_lemmas.LENGTHS))
+    check_range("difficulty", difficulty, 1, len(lemmas.LENGTHS))
     check_range("train_lemmas", train_lemmas, 1, _MAX_LEMMAS)
     check_range("test_lemmas", test_lemmas, 1, _MAX_LEMMAS // 10)
     check_range("tactic_seconds", tactic_seconds, 1, 600)
@@ -66,16 +63,16 @@ class Coq(HostedEnv):
     count = self.test_lemmas if test else self.train_lemmas
     return [
       {"preamble": [], "statement": f"Lemma goal : {statement}.", "proof": proof}
-      for statement, proof in coq_lemmas.generate(self.difficulty, count, test)
+      for statement, proof in lemmas.generate(self.difficulty, count, test)
     ]
 
   def load(self, path: str, columns: Mapping[str, str]) -> Sequence[Task]:
     try:
       if not path.endswith(".v"):
         return super().load(path, columns)
-      source = records.read_text(path, _MAX_BYTES)
+      text = records.read_text(path, _MAX_BYTES)
       with located(path):
-        tasks = list(coq_source.lemmas(source))
+        tasks = list(source.lemmas(text))
         for task in tasks:
           self._open(task)
       if not tasks:
@@ -86,18 +83,18 @@ class Coq(HostedEnv):
 
   def parse(self, row: Mapping[str, Any]) -> Task:
     statement = str(column(row, "statement")).strip().removesuffix(".") + "."
-    if not coq_source.LEMMA.match(statement):
+    if not source.LEMMA.match(statement):
       statement = f"Lemma goal : {statement}"
-    stated, *rest = coq_source.sentences(statement)
+    stated, *rest = source.sentences(statement)
     if rest:
       raise UsageError("Its statement is several sentences. Use preamble and proof.")
     proof = row.get("proof") or ""
     if isinstance(proof, list):
       proof = " ".join(f"{str(x).removesuffix('.')}." for x in proof)
     task = {
-      "preamble": coq_source.sentences(str(row.get("preamble") or "")),
+      "preamble": source.sentences(str(row.get("preamble") or "")),
       "statement": stated,
-      "proof": coq_source.tactics(coq_source.sentences(str(proof))),
+      "proof": source.tactics(source.sentences(str(proof))),
     }
     self._open(task)
     return task
@@ -107,13 +104,13 @@ class Coq(HostedEnv):
 
   def reset(self, task: Task, seed: int) -> str:
     self._task, self._goals = task, self._open(task)
-    # What is left of the reference proof, until the agent leaves it.
+    # The rest of the reference proof. It is cleared once the agent deviates from it.
     self._plan = list(task["proof"])
     return f"Prove it in Coq, one tactic a turn.\n{_describe(self._goals)}"
 
   def step(self, action: str) -> Step:
     tactic = " ".join(action.split()).removesuffix(".").strip()
-    if refusal := coq_tactics.refusal(tactic, self.automation):
+    if refusal := tactics.refusal(tactic, self.automation):
       return self._invalid(refusal)
     try:
       goals = self._apply(tactic)
@@ -135,7 +132,7 @@ class Coq(HostedEnv):
     return Step(_describe(goals), info={"state": repr(goals)})
 
   def legal(self) -> Sequence[str]:
-    return coq_tactics.offered(self._goals[0])
+    return tactics.offered(self._goals[0])
 
   def expert(self) -> str:
     if not self._plan:
@@ -164,9 +161,9 @@ class Coq(HostedEnv):
     return goals
 
   def _apply(self, tactic: str) -> tuple[Goal, ...] | None:
-    """The goals after a tactic, or `None` if it gave one up."""
+    """The goals after a tactic, or `None` if the tactic gave up a goal."""
     seconds = self.tactic_seconds + _GRACE_SECONDS
-    sentence = coq_tactics.sentence(tactic, self.tactic_seconds)
+    sentence = tactics.sentence(tactic, self.tactic_seconds)
     reply = self._session.run(sentence, seconds)
     if reply.shelved and not reply.goals:
       reply = self._session.run("Unshelve.", seconds)
@@ -187,7 +184,7 @@ class Coq(HostedEnv):
     return Step("Qed.", 1.0, terminated=True)
 
   def _assumptions(self, last: str, name: str) -> set[str]:
-    """Runs a sentence, and returns the axioms on which `name` then rests."""
+    """Runs a sentence, and returns the axioms on which `name` then depends."""
     seconds = self.tactic_seconds + _QED_SECONDS
     self._session.run(last, seconds)
     printed = self._session.run(f"Print Assumptions {name}.", seconds).printed
@@ -212,7 +209,7 @@ class Coq(HostedEnv):
 
 def _split(task: Task) -> tuple[str, str]:
   """A lemma's name, and the rest of its statement."""
-  match = coq_source.LEMMA.match(task["statement"])
+  match = source.LEMMA.match(task["statement"])
   assert match
   return match[1], match[2]
 

@@ -31,10 +31,10 @@ _ATOMS = tuple(map(_Formula, "ABCD", (0xAAAA, 0xCCCC, 0xF0F0, 0xFF00)))
 def generate(
   difficulty: int, count: int, test: bool
 ) -> Iterator[tuple[str, list[str]]]:
-  """Distinct statements, and their tactics. A quarter are about numbers.
+  """Distinct statements with their proofs. A quarter are about numbers.
 
   Variables are named in order of appearance, and a hash of the statement decides its
-  side, so no test statement is a training statement with other names.
+  split, so no test statement is a training statement with other names.
   """
   rng = random.Random(2 * difficulty + test)
   seen: set[str] = set()
@@ -49,7 +49,7 @@ def generate(
         break
 
 
-def _close(text: str, letters: str, kind: str) -> str:
+def _quantified(text: str, letters: str, kind: str) -> str:
   """Renames the variables in order of appearance, and quantifies over them."""
   variable = re.compile(rf"\b[{letters}]\b")
   names = dict(zip(dict.fromkeys(variable.findall(text)), letters, strict=False))
@@ -57,17 +57,17 @@ def _close(text: str, letters: str, kind: str) -> str:
   return f"forall {' '.join(names.values())} : {kind}, {body}"
 
 
-def _wrap(x: _Formula, level: int) -> str:
+def _bracketed(x: _Formula, level: int) -> str:
   return f"({x.text})" if _LEVELS.get(x.op, 0) >= level else x.text
 
 
 @functools.lru_cache(2**14)
 def _join(op: str, a: _Formula, b: _Formula) -> _Formula:
   if op == "~":
-    return _Formula(f"~ {_wrap(a, 2)}", a.truth ^ _ALWAYS, op, (a, _FALSE))
+    return _Formula(f"~ {_bracketed(a, 2)}", a.truth ^ _ALWAYS, op, (a, _FALSE))
   implied = a.truth ^ _ALWAYS | b.truth
   truth = {"/\\": a.truth & b.truth, "\\/": a.truth | b.truth, "->": implied}[op]
-  text = f"{_wrap(a, _LEVELS[op])} {op} {_wrap(b, _LEVELS[op] + 1)}"
+  text = f"{_bracketed(a, _LEVELS[op])} {op} {_bracketed(b, _LEVELS[op] + 1)}"
   return _Formula(text, truth, op, (a, b))
 
 
@@ -86,7 +86,7 @@ def _formula(rng: random.Random, size: int) -> _Formula:
 
 def _logic(rng: random.Random, length: int) -> Iterator[tuple[str, list[str]]]:
   while True:
-    # Drawing formulas is the slow part, so each serves in several attempts.
+    # Drawing formulas is the slow part, so a pool of them serves several attempts.
     pool = [_formula(rng, size) for size in (0, 0, 1, 1, 1, 2) * 2]
     goals = [x for x in pool if x.op != "->"]
     for _ in range(40):
@@ -94,8 +94,8 @@ def _logic(rng: random.Random, length: int) -> Iterator[tuple[str, list[str]]]:
       context, goal = _assume({}, *premises), rng.choice(goals)
       proof = _truth(context) and _prove(context, goal, length - 1)
       if proof and len(proof) == length - 1:
-        text = " -> ".join(_wrap(x, _LEVELS["->"]) for x in (*premises, goal))
-        yield _close(text, "ABCD", "Prop"), ["intros", *proof]
+        text = " -> ".join(_bracketed(x, _LEVELS["->"]) for x in (*premises, goal))
+        yield _quantified(text, "ABCD", "Prop"), ["intros", *proof]
 
 
 def _truth(context: _Context) -> int:
@@ -185,7 +185,7 @@ def _arithmetic(rng: random.Random, length: int) -> Iterator[tuple[str, list[str
       text, proof = _rewriting(rng, length - 2)
     # To Coq, `S 1` is `2`: one statement could be on both sides of the split.
     if re.search(r"\b[nmpq]\b", text) and not re.search(r"S \d", text):
-      yield _close(text, "nmpq", "nat"), ["intros", *proof]
+      yield _quantified(text, "nmpq", "nat"), ["intros", *proof]
 
 
 def _computation(rng: random.Random) -> tuple[str, list[str]]:
@@ -225,7 +225,7 @@ def _rewriting(rng: random.Random, count: int) -> tuple[str, list[str]]:
 
 
 def _induction(rng: random.Random) -> tuple[str, list[str]]:
-  # With no numeral and no S in them, `simpl` leaves these as the hypothesis has them.
+  # With no numeral and no S in them, `simpl` leaves these terms as in the hypothesis.
   t, u = (_term(rng, "mpq", rng.randrange(4), "+*") for _ in range(2))
   sides = rng.choice(
     [

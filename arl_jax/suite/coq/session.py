@@ -1,4 +1,4 @@
-"""One Coq process in the sandbox, spoken to in the XML protocol of its editors."""
+"""One Coq process in the sandbox, driven through Coq's XML IDE protocol."""
 
 import os
 import pathlib
@@ -24,7 +24,7 @@ class Stopped(Exception):
 
 
 class Goal(NamedTuple):
-  """What is to be proved, from lines such as `n, m : nat` and `H : n = m`."""
+  """A conclusion to prove, from hypotheses such as `n, m : nat` and `H : n = m`."""
 
   hypotheses: tuple[str, ...]
   conclusion: str
@@ -40,7 +40,7 @@ class Reply(NamedTuple):
 
 
 class Session:
-  """A document of sentences that Coq has accepted. Coq starts at the first one."""
+  """A document of sentences that Coq has accepted. Coq starts on first use."""
 
   def __init__(self, program: str):
     self._program = os.path.realpath(program)
@@ -49,7 +49,7 @@ class Session:
     self._states: list[str] = []
 
   def go_to(self, sentences: Sequence[str], seconds: float) -> None:
-    """Makes these the document. Those that it starts with already are not run again."""
+    """Replaces the document. A prefix shared with the old one is not run again."""
     if self._process and self._process.poll() is not None:
       self.close()
     if not self._process:
@@ -60,7 +60,7 @@ class Session:
       self._states = [_state(self._call("Init", '<option val="none"/>', seconds))]
     kept = len(shared_start([self._sentences, [*sentences]]))
     if kept < len(self._sentences):
-      self._keep(kept, seconds)
+      self._roll_back(kept, seconds)
     for sentence in sentences[kept:]:
       self.run(sentence, seconds)
 
@@ -74,7 +74,7 @@ class Session:
       state = _state(self._call("Add", request, seconds))
       reply = self._call("Goal", "<unit/>", seconds)
     except Rejected:
-      self._keep(len(self._sentences), seconds)
+      self._roll_back(len(self._sentences), seconds)
       raise
     self._sentences.append(sentence)
     self._states.append(state)
@@ -87,12 +87,11 @@ class Session:
     return Reply(goals, len(shelved) > 0, len(given_up) > 0, printed)
 
   def close(self) -> None:
-    """Ends Coq."""
     if self._process:
       self._process.close()
     self._process, self._sentences, self._states = None, [], []
 
-  def _keep(self, count: int, seconds: float) -> None:
+  def _roll_back(self, count: int, seconds: float) -> None:
     del self._sentences[count:], self._states[count + 1 :]
     self._call("Edit_at", f'<state_id val="{self._states[-1]}"/>', seconds)
 

@@ -61,7 +61,7 @@ def tactics(proof: Sequence[str]) -> list[str]:
 
 
 def lemmas(source: str) -> Iterator[Task]:
-  """A task for each lemma that is not aborted. All before it is its preamble."""
+  """A task for each lemma that is not aborted. Earlier sentences are its preamble."""
   found = sentences(source)
   start = None
 

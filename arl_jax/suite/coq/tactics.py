@@ -1,4 +1,4 @@
-"""Which text counts as one tactic, and which tactics are offered for a goal."""
+"""Validates a tactic, and lists the tactics that a constrained agent may choose."""
 
 import re
 
@@ -17,7 +17,7 @@ _SORT = re.compile(r"(.* -> )?(Prop|Set|Type)")
 
 
 def refusal(tactic: str, automation: bool) -> str | None:
-  """Why a text, without its full stop, is not sent to Coq."""
+  """Why a tactic, given without its full stop, is refused. `None` if it is allowed."""
   if not 0 < len(tactic) <= MAX_LENGTH or not tactic.isprintable():
     return f"Write one tactic, of at most {MAX_LENGTH} characters."
   if re.search(r'"|\(\*|\.(?![^\W\d])', tactic):

@@ -1,4 +1,4 @@
-"""Headless Chromium with MiniWoB++ pages in it. Each action is one call into it."""
+"""Headless Chromium that runs MiniWoB++ pages. Each action is one DevTools call."""
 
 import base64
 import contextlib
@@ -57,7 +57,7 @@ class Browser:
     # Given the driver's path, Selenium does not run its manager, which is the part
     # that downloads drivers and sends statistics.
     service = ChromeService(chromedriver, env=os.environ | homes)
-    with self._watched():
+    with self._closing_on_error():
       service.start()
       self._stack.callback(service.stop)
       url = service.service_url
@@ -84,12 +84,11 @@ class Browser:
     """A PNG of the instruction and the task's area."""
     self._call("() => paint()")
     request = {"clip": _TASK_AREA, "optimizeForSpeed": True}
-    with self._watched():
+    with self._closing_on_error():
       reply = self._driver.execute_cdp_cmd("Page.captureScreenshot", request)
     return base64.b64decode(reply["data"])
 
   def close(self) -> None:
-    """Ends the browser and its driver."""
     self._stack.close()
 
   def _call(self, function: str, *values: object) -> dict[str, Any]:
@@ -101,7 +100,7 @@ class Browser:
       "returnByValue": True,
       "awaitPromise": True,
     }
-    with self._watched():
+    with self._closing_on_error():
       reply = self._driver.execute_cdp_cmd("Runtime.callFunctionOn", request)
     if "exceptionDetails" in reply:
       self.close()
@@ -109,7 +108,7 @@ class Browser:
     return reply["result"]["value"]
 
   @contextlib.contextmanager
-  def _watched(self) -> Iterator[None]:
+  def _closing_on_error(self) -> Iterator[None]:
     from selenium.common import WebDriverException
     from urllib3.exceptions import HTTPError
 

@@ -8,7 +8,7 @@ import pathlib
 import re
 import runpy
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from arl_jax._utils import imports
 from arl_jax.errors import InfrastructureError, UsageError, check_range, unknown
@@ -16,9 +16,6 @@ from arl_jax.hosted.base import HostedEnv, Step, Task, column
 from arl_jax.suite.miniwob.browser import Browser
 from arl_jax.suite.miniwob.experts import EXPERTS
 from arl_jax.suite.miniwob.view import MAX_COMMANDS, View
-
-if TYPE_CHECKING:
-  import numpy as np
 
 _PAGES = ("click-button", "click-link", "click-option", "enter-text", "login-user")
 _FIRST_TEST_SEED = 1_000_000
@@ -33,7 +30,6 @@ class MiniWob(HostedEnv):
     train_seeds: Training tasks for each page.
     test_seeds: Test tasks for each page.
     text: Whether to show the text between the controls.
-    max_turns: Actions in an episode.
     describe: Whether to describe the page in words. If not, only `image` shows it.
   """
 
@@ -54,9 +50,9 @@ class MiniWob(HostedEnv):
       raise UsageError("pages must list MiniWoB++ tasks, as in [click-button].")
     for page in pages:
       _url(page)
-    counts = {"train_seeds": train_seeds, "test_seeds": test_seeds}
-    for name, count in (counts | {"max_turns": max_turns}).items():
-      check_range(name, count, 1, _FIRST_TEST_SEED)
+    check_range("train_seeds", train_seeds, 1, _FIRST_TEST_SEED)
+    check_range("test_seeds", test_seeds, 1, _FIRST_TEST_SEED)
+    check_range("max_turns", max_turns, 1, _FIRST_TEST_SEED)
     self.pages, self.text, self.max_turns = list(dict.fromkeys(pages)), text, max_turns
     self.train_seeds, self.test_seeds = train_seeds, test_seeds
     self.describe = describe
@@ -77,7 +73,7 @@ class MiniWob(HostedEnv):
 
   def reset(self, task: Task, seed: int) -> str:
     self._page = task["page"]
-    # Loading is slow, but only these pages are known to clear up their last episode.
+    # Loading is slow, but only the pages with an expert are known to reset fully.
     start = (_url(self._page), task["seed"], self._page in EXPERTS)
     seen = None
     if self._browser:
@@ -113,7 +109,7 @@ class MiniWob(HostedEnv):
       text += f"\n{view.usage()}"
     return Step(text, info={"state": view.describe()})
 
-  def image(self) -> "np.ndarray":
+  def image(self) -> Any:
     """A screenshot of the instruction and the page: `[210, 160, 3]` uint8."""
     import numpy as np
     from PIL import Image
@@ -161,7 +157,7 @@ def _extractors() -> Mapping[str, Any]:
 
 
 def _fields(page: str, instruction: str) -> dict[str, str]:
-  """The parts of an instruction, on the pages whose instructions MiniWoB++ can read."""
+  """The fields of an instruction, if MiniWoB++ has an extractor for the page."""
   try:
     return dict(_extractors()[page](instruction))
   except (KeyError, ValueError):

@@ -1,4 +1,4 @@
-"""Experts for some MiniWoB++ pages. They use the instruction and what is on view."""
+"""Scripted experts for some MiniWoB++ pages. They see only what the agent sees."""
 
 from collections.abc import Callable, Mapping
 

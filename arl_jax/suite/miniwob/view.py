@@ -20,10 +20,8 @@ class Element(NamedTuple):
   Attributes:
     kind: text, button, link, icon, checkbox, radio, list, textbox, textarea, or field
       (a read-only textbox).
-    label: What the page calls it, which may be empty or shared.
-    value: What it holds.
-    options: Of a list.
-    name: What commands call it. No two controls share one.
+    label: Its text on the page, which may be empty or shared with other elements.
+    name: The unique name by which commands refer to a control.
   """
 
   kind: str
@@ -38,10 +36,9 @@ Action = tuple[str, int, str | int]
 
 
 class View:
-  """What is on the page now."""
+  """The page's current elements, named. With `text`, plain text is shown too."""
 
   def __init__(self, found: Iterable[Sequence[Any]], text: bool):
-    """Names the elements that the browser `found`. `text` shows the plain text too."""
     found = list(found)
     stems = [label[:_MAX_NAME].strip() or kind for kind, label, *_ in found]
     counts = collections.Counter(
@@ -83,7 +80,7 @@ class View:
     return without_end("\n".join(lines), MAX_CHARACTERS)
 
   def usage(self) -> str:
-    """The forms of the commands that are of use on this page."""
+    """The syntax of the commands that apply to this page."""
     forms = ["click NAME"]
     if self.of_kind(*_TYPED):
       forms.append('type "TEXT" into NAME')
@@ -108,7 +105,7 @@ class View:
     return found
 
   def parse(self, command: str) -> Action | None:
-    """What a command means, forgiving its case, quotes and a final full stop."""
+    """Parses a command, ignoring its case, quotes and a final full stop."""
     command = command.strip()
     typing = re.fullmatch(r'type (?:"(.*)"|(.+?))(?: into (.+))?', command, re.I)
     strings = []

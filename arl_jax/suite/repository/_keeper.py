@@ -1,4 +1,4 @@
-"""Runs inside a `Workspace`'s sandbox, and answers one line of JSON with another."""
+"""The server inside a `Workspace`'s sandbox. Requests and replies are JSON lines."""
 
 import base64
 import contextlib
@@ -9,7 +9,7 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 _SKIPPED = {".git", "__pycache__", ".pytest_cache"}
@@ -17,7 +17,7 @@ _marked: dict[str, bytes] = {}
 
 
 def put(files: dict[str, tuple[str, str] | None]) -> None:
-  """Writes each (git's mode, base64), or deletes it. Never follows a link."""
+  """Writes each file from (git mode, base64); `None` deletes. Never follows a link."""
   for path, file in sorted(files.items(), key=lambda item: item[1] is not None):
     folder = os.path.dirname(path) or "."
     if os.path.realpath(folder) != os.path.abspath(folder):
@@ -82,7 +82,7 @@ def run(argv: list[str], stdin: str, seconds: float, keep: int) -> tuple[Any, st
 
 
 def edit(path: str, first: int, last: int, text: str) -> None:
-  """Puts `text` in the place of some lines, counted from 1."""
+  """Replaces lines `first` to `last`, counted from 1, with `text`."""
   if not os.path.isfile(path):
     raise ValueError(f"There is no file {path}.")
   with open(path, "rb") as file:
@@ -100,11 +100,11 @@ def main() -> None:
   os.environ["PATH"] = os.pathsep.join([*sys.argv[1:], os.environ["PATH"]])
   os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
   os.environ["PYTHONPATH"] = f"{os.getcwd()}:{os.getcwd()}/src"
-  known: list[Callable[..., Any]] = [put, mark, changes, run, edit]
+  known: dict[str, Any] = {x.__name__: x for x in (put, mark, changes, run, edit)}
   for line in sys.stdin:
     name, *arguments = json.loads(line)
     try:
-      reply = {"value": next(x for x in known if x.__name__ == name)(*arguments)}
+      reply = {"value": known[name](*arguments)}
     except (OSError, ValueError) as error:
       reply = {"error": str(error)}
     print(json.dumps(reply), flush=True)

@@ -1,4 +1,4 @@
-"""Made-up tasks for `repository`: a tiny project with one wrong line."""
+"""Synthetic tasks for `repository`: a tiny project with one wrong line."""
 
 import difflib
 import itertools

@@ -34,16 +34,16 @@ class Repository(HostedEnv):
   """Use a shell and edit files in a git repository, until its hidden tests pass.
 
   Args:
-    max_turns: How many commands. After the last, the files are graded as they are.
-    repositories: The folder of the clones; by default, that of the task file.
+    max_turns: The turn limit. After the last turn, the files are graded as they are.
+    repositories: The folder of the clones; by default, the task file's folder.
     venv: A virtual environment with pytest and the repositories' dependencies; by
-      default, this one.
+      default, the trainer's.
     pytest_args: More arguments for the graded run, such as "-p" and a plugin.
-    seconds: The time for one command.
-    test_seconds: The time for the graded run.
-    output_bytes: The most that is shown of a command's output.
-    issue_bytes: The most that is shown of the issue.
-    memory_mb: For the commands, and as much again for the files.
+    seconds: The time limit of one command.
+    test_seconds: The time limit of the graded run.
+    output_bytes: A command's output is truncated to this size.
+    issue_bytes: The issue's text is truncated to this size.
+    memory_mb: The memory limit of the commands. The files get as much again.
   """
 
   has_answers = False  # Every episode ends in the same `submit`.
@@ -131,9 +131,8 @@ class Repository(HostedEnv):
         raise Refused(done.output)
     except (Lost, Refused) as error:
       raise InfrastructureError(f"The repository was not copied: {error}") from None
-    issue, _ = shorten(
-      task["problem_statement"].strip().encode(errors="replace"), self._issue_bytes
-    )
+    statement = task["problem_statement"].strip().encode(errors="replace")
+    issue, _ = shorten(statement, self._issue_bytes)
     return f"{_RULES}\nIssue: {issue}"
 
   def step(self, action: str) -> Step:
@@ -143,7 +142,9 @@ class Repository(HostedEnv):
     if command.startswith("```") or not re.match(r"edit |.*<<", command):
       command = fenced[1].strip() if (fenced := _FENCE.search(command)) else command
     try:
-      step = Step("") if command == "submit" else self._obey(self._workspace, command)
+      step = (
+        Step("") if command == "submit" else self._execute(self._workspace, command)
+      )
       if command != "submit" and self._turn < self.max_turns:
         return step
       solved = self._solved(self._workspace)
@@ -153,7 +154,7 @@ class Repository(HostedEnv):
     self.close()
     return Step(text, float(solved), True, info=step.info)
 
-  def _obey(self, space: Workspace, command: str) -> Step:
+  def _execute(self, space: Workspace, command: str) -> Step:
     try:
       if not 0 < len(command) <= _MAX_COMMAND:
         raise Refused("Reply with one shell command, edit or submit.")

@@ -10,13 +10,13 @@ from arl_jax.errors import InfrastructureError
 from arl_jax.hosted.base import Task
 from arl_jax.suite.repository.workspace import Files, Lost, Refused, Workspace
 
-_CONTROLS = (
+_TEST_CONFIG_FILES = (
   *("conftest*", "sitecustomize*", "usercustomize*", "test_*.py", "*_test.py"),
   *("*pytest.ini", "*pytest.toml", "tox.ini", "setup.cfg", "pyproject.toml"),
   *("*.pth", "*.pyc", "*.so", "__pycache__", "*.dist-info", "*.egg-info", ".git"),
 )
 _TEST_FOLDERS = {"test", "tests", "testing"}
-_TAKEN = sys.stdlib_module_names | {
+_RESERVED_MODULES = sys.stdlib_module_names | {
   *("pytest", "_pytest", "py", "pluggy", "iniconfig", "packaging", "pygments")
 }
 
@@ -41,15 +41,15 @@ os._exit(0)
 
 
 def counted(changes: Files, base: Files, task: Task) -> Files:
-  """The changes that are neither to tests nor to how tests are run."""
+  """The changes that are graded: all but those to tests and test configuration."""
   tests = {x.partition("::")[0] for x in task["fail_to_pass"] + task["pass_to_pass"]}
   modules = set(map(_module, base))
 
   def allowed(path: str) -> bool:
     parts = path.split("/")
-    if path in tests or any(fnmatch.filter(parts, x) for x in _CONTROLS):
+    if path in tests or any(fnmatch.filter(parts, x) for x in _TEST_CONFIG_FILES):
       return False
-    if _module(path) in _TAKEN and _module(path) not in modules:
+    if _module(path) in _RESERVED_MODULES and _module(path) not in modules:
       return False
     # Some projects, such as Django and NumPy, keep source in such a folder.
     return _TEST_FOLDERS.isdisjoint(parts[:-1]) or f"+++ b/{path}\n" in task["patch"]

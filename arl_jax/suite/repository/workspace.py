@@ -1,4 +1,4 @@
-"""A copy of a repository that exists only in a sandbox's memory, and its source."""
+"""An in-memory copy of a repository in a sandbox, and the git snapshot behind it."""
 
 import base64
 import functools
@@ -27,16 +27,16 @@ class Refused(Exception):
 
 
 class Lost(Exception):
-  """What ran in the workspace killed it, hung it or garbled its replies."""
+  """A command killed the workspace's server, hung it or garbled its replies."""
 
 
 class Workspace:
-  """Files, and commands run on them. Its replies are as untrusted as those commands."""
+  """Runs commands on sandboxed files. Its replies are as untrusted as the commands."""
 
   def __init__(self, limits: sandbox.Limits, venv: str) -> None:
     self._limits = limits
-    program = pathlib.Path(__file__).with_name("_keeper.py").read_text()
-    argv, readable = [sys.executable, "-S", "-c", program], []
+    script = pathlib.Path(__file__).with_name("_keeper.py").read_text()
+    argv, readable = [sys.executable, "-S", "-c", script], []
     if venv:
       argv.append(f"{venv}/bin")
       base = pathlib.Path(venv, "bin/python").resolve().parent.parent
@@ -45,7 +45,7 @@ class Workspace:
     self._process = sandbox.start(argv, limits=limits, readable=readable)
 
   def ask(self, *request: Any, seconds: float = 0) -> Any:
-    """Calls the function of that name in `_keeper`."""
+    """Calls the function `request[0]` of `_keeper`, with the rest as its arguments."""
     seconds += _SLACK_SECONDS
     try:
       self._process.write(json.dumps(request).encode() + b"\n", seconds)
@@ -105,7 +105,7 @@ def _git(repo: str, *words: str, stdin: bytes = b"") -> bytes:
 
 
 def resolve(repo: str, commit: str) -> str:
-  """The full name of a commit."""
+  """The full hash of a commit."""
   words = ("rev-parse", "--verify", "--end-of-options", f"{commit}^{{commit}}")
   try:
     return _git(repo, *words).decode().strip()

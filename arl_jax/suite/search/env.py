@@ -8,8 +8,7 @@ from arl_jax._utils import imports, strings
 from arl_jax.errors import UsageError, check_range, unknown
 from arl_jax.graders.text import exact_match, f1
 from arl_jax.hosted.base import HostedEnv, Step, Task, column
-from arl_jax.suite.search import index as wiki_index
-from arl_jax.suite.search.index import Index, Paragraph
+from arl_jax.suite.search.index import Index, Paragraph, build_index
 
 _RULES = """\
 Search the encyclopedia, then answer the question. Reply with one command:
@@ -29,9 +28,8 @@ class WikiSearch(HostedEnv):
   Args:
     metric: The reward for an answer: `exact_match` or `f1`.
     top_k: How many paragraphs a search shows.
-    max_chars: The length at which each one is cut.
+    max_chars: A longer paragraph is truncated.
     index_dir: Where indexes are kept.
-    max_turns: The number of commands.
   """
 
   def __init__(
@@ -55,7 +53,7 @@ class WikiSearch(HostedEnv):
   def load(self, path: str, columns: Mapping[str, str]) -> Sequence[Task]:
     tasks = super().load(path, columns)
     corpus = sorted({x for task in tasks for x in task.pop("paragraphs")})
-    index = wiki_index.build(corpus, self._index_dir)
+    index = build_index(corpus, self._index_dir)
     return [{**task, "index": index} for task in tasks]
 
   def parse(self, row: Mapping[str, Any]) -> Task:
@@ -118,18 +116,16 @@ class WikiSearch(HostedEnv):
 
 
 def _pairs(row: Mapping[str, Any], name: str, second: str) -> list[Any]:
-  """[title, value] pairs, whether the row has them so or as two parallel lists."""
+  """[title, value] pairs, from a row that has either pairs or two parallel lists."""
   value: Any
   if f"{name}.title" in row:
     value = {key: row.get(f"{name}.{key}") for key in ("title", second)}
   else:
     value = column(row, name)
   if isinstance(value, dict):
-    titles, values = value.get("title"), value.get(second)
-    if isinstance(titles, list) and isinstance(values, list):
-      value = len(titles) == len(values) and [
-        *map(list, zip(titles, values, strict=True))
-      ]
+    match value.get("title"), value.get(second):
+      case list(titles), list(values) if len(titles) == len(values):
+        return list(zip(titles, values, strict=True))
   if isinstance(value, list) and all(
     isinstance(x, list) and len(x) == 2 for x in value
   ):

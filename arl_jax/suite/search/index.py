@@ -1,4 +1,4 @@
-"""A BM25 index of paragraphs: built once, and mapped from disk by every worker."""
+"""A BM25 index of paragraphs: built once, and memory-mapped by every worker."""
 
 import functools
 import hashlib
@@ -15,20 +15,18 @@ from typing import Any, NamedTuple
 
 from arl_jax.errors import InfrastructureError, UsageError
 
-# Raise it when words are found or weighed in another way.
+# Increment this when the tokenization or the weighting changes.
 _VERSION = 1
 # A query is mostly a name, and should find that page before those that mention it.
 _TITLE_WEIGHT = 3
 
 
 class Paragraph(NamedTuple):
-  """What a search finds."""
-
   title: str
   text: str
 
 
-def build(paragraphs: Sequence[Paragraph], parent: str) -> str:
+def build_index(paragraphs: Sequence[Paragraph], parent: str) -> str:
   """The folder of these paragraphs' index, made under `parent` if it is new."""
   digest = hashlib.sha256(f"{_VERSION} {_bm25s().__version__}".encode())
   for paragraph in paragraphs:
@@ -50,7 +48,7 @@ def build(paragraphs: Sequence[Paragraph], parent: str) -> str:
 
 
 class Index:
-  """Searches the index in a folder that `build` gave."""
+  """Searches the index in a folder that `build_index` gave."""
 
   def __init__(self, folder: str) -> None:
     try:
@@ -72,7 +70,6 @@ class Index:
     return [Paragraph(**self._bm25.corpus[int(i)]) for i in best]
 
   def close(self) -> None:
-    """Closes its files."""
     self._bm25.corpus.close()
 
 
@@ -89,7 +86,7 @@ def _words(text: str) -> list[str]:
 
 @functools.cache
 def _bm25s() -> Any:
-  """bm25s, kept from importing `jax.lax`, with which it would take the accelerator."""
+  """Imports bm25s with `jax.lax` hidden, or bm25s would take the accelerator."""
   modules: dict[str, Any] = sys.modules
   loaded = modules.get("jax.lax")
   modules["jax.lax"] = None
