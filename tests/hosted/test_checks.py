@@ -25,9 +25,17 @@ class Short(guess.HostedGuess):
     return Step("")[:4]
 
 
-def test_sound_ones_pass():
+def test_sound_ones_pass(monkeypatch):
+  resets, reset = [], guess.HostedGuess.reset
+  monkeypatch.setattr(
+    guess.HostedGuess, "reset", lambda *x: resets.append(x[2]) or reset(*x)
+  )
   testing.check_env("hosted_guess")
+  assert resets == [0, 0, 1, 1, 2, 2, 3, 3]  # Four tasks, twice each from one seed.
   testing.check_env(python_envs.Coin(), tasks=[{"side": "c", "number": 1}])
+
+
+def test_a_task_must_be_plain_data():
   with pytest.raises(testing.ContractError, match="plain data"):
     testing.check_env("hosted_guess", tasks=[{"secret": lambda: 1}])
 

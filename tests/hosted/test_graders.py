@@ -4,6 +4,7 @@ import importlib.util
 import sqlite3
 import time
 
+import psutil
 import pytest
 import resources
 
@@ -82,16 +83,34 @@ def test_formulas(response, answer, right):
   assert math_answer(response, answer) is right
 
 
+def cpu_seconds():
+  """Of this process and its descendants, whether they are alive or were waited for."""
+  tree = [psutil.Process(), *psutil.Process().children(recursive=True)]
+  return sum(sum(x.cpu_times()[:4]) for x in tree)
+
+
 @maths
-def test_endless_arithmetic_is_stopped_off_the_main_thread():
-  assert math_answer("x + 1", "1 + x")
-  responses = ["9^{9^{9^9}}", "1e999999999", "9" * 5000, "9^{999999999}", r"\sqrt{1}"]
-  start = time.monotonic()
+@pytest.mark.parametrize(
+  "response",
+  ["9^{9^{9^9}}", "1e999999999", "9" * 5000, "9^{999999999}"],
+  ids=lambda x: x[:16],
+)
+def test_endless_arithmetic_is_stopped_off_the_main_thread(response):
+  assert math_answer("x + 1", "1 + x")  # Starts math-verify's process.
+  with concurrent.futures.ThreadPoolExecutor(1) as pool:
+    for text, right in (response, False), (r"\sqrt{1}", True):
+      # CPU time, since a busy machine gives the grader only a share of the wall time.
+      start = cpu_seconds()
+      assert pool.submit(math_answer, text, "1").result() is right
+      assert cpu_seconds() - start < 2
+
+
+@maths
+def test_threads_get_their_own_verdicts():
+  responses = ["9^{999999999}", r"\sqrt{1}", r"\sqrt{2}", r"\sqrt{1}"]
   with concurrent.futures.ThreadPoolExecutor(2) as pool:
     verdicts = list(pool.map(lambda x: math_answer(x, "1"), responses))
-  assert verdicts == [False, False, False, False, True]
-  # The limit is on CPU time, of which a busy machine gives only a share.
-  assert time.monotonic() - start < 10 * symbolic.CPU_SECONDS
+  assert verdicts == [False, True, False, True]
 
 
 @maths

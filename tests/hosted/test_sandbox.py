@@ -1,7 +1,8 @@
-"""The sandbox's walls and limits, under the real bubblewrap."""
+"""The sandbox's confinement and limits, under the real bubblewrap."""
 
 import concurrent.futures
 import contextlib
+import ctypes
 import os
 import pathlib
 import secrets
@@ -13,6 +14,7 @@ import tempfile
 import time
 import tracemalloc
 
+import psutil
 import pytest
 
 from arl_jax import UsageError, sandbox
@@ -34,6 +36,7 @@ print(made)
 
 
 def running(mark):
+  """The live processes with `mark` in their command line. A zombie has none."""
   found = []
   for path in pathlib.Path("/proc").glob("[0-9]*/cmdline"):
     with contextlib.suppress(OSError):
@@ -45,6 +48,27 @@ def running(mark):
 def mark():
   """A time to sleep for, by which the sleepers can be found."""
   return f"60.{secrets.randbelow(10**12)}"
+
+
+@pytest.fixture
+def left_behind():
+  """Lists the processes that the test has started and that still exist, zombies too.
+
+  Orphans become children of this process, so that init cannot reap them unseen.
+  """
+  prctl, set_child_subreaper = ctypes.CDLL(None).prctl, 36
+  before = set(psutil.Process().children(recursive=True))
+  assert prctl(set_child_subreaper, 1, 0, 0, 0) == 0
+  yield lambda: set(psutil.Process().children(recursive=True)) - before
+  prctl(set_child_subreaper, 0, 0, 0, 0)
+
+
+def test_the_fixture_finds_an_orphaned_zombie(left_behind):
+  code = "import os; print(os.fork() or os._exit(0))"
+  pid = int(subprocess.check_output([sys.executable, "-S", "-c", code]))
+  os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
+  assert [(x.pid, x.status()) for x in left_behind()] == [(pid, "zombie")]
+  os.waitpid(pid, 0)
 
 
 def test_output_status_and_input():
@@ -103,18 +127,21 @@ def test_processes_are_bounded_for_each_sandbox():
     assert sandbox.python(FORKS, limits=limits).output == "7\n"
 
 
-def test_a_child_that_holds_the_output_ends_at_the_time_limit(mark):
+def test_a_child_that_holds_the_output_ends_at_the_time_limit(left_behind):
   sandbox.check()
   began = time.monotonic()
-  command = f"setsid sleep {mark} & while :; do :; done"
+  sandbox.shell("true")
+  overhead = time.monotonic() - began  # Of this machine, as busy as it is now.
+  began = time.monotonic()
+  command = "setsid sleep 60 & while :; do :; done"
   assert sandbox.shell(command, limits=Limits(seconds=1)).timed_out
-  assert time.monotonic() - began < 3
-  assert not running(mark)
+  assert 1 <= time.monotonic() - began < 3 + 5 * overhead
+  assert left_behind() == set()
 
 
-def test_a_child_does_not_outlast_its_program(mark):
-  assert sandbox.shell(f"setsid sleep {mark} &") == sandbox.Result("", 0)
-  assert not running(mark)
+def test_a_child_does_not_outlast_its_program(left_behind):
+  assert sandbox.shell("setsid sleep 60 &") == sandbox.Result("", 0)
+  assert left_behind() == set()
 
 
 def test_nothing_outlasts_a_killed_caller(mark):

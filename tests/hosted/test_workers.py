@@ -116,7 +116,7 @@ import os, sys
 from arl_jax.hosted import HostedEnv, Step
 from arl_jax.hosted.worker import Reset
 from arl_jax.hosted.workers import Recipe, Workers
-from arl_jax import imports
+from arl_jax._utils import imports
 
 def name():
   return str(os.getpid())
