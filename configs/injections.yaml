@@ -1,4 +1,4 @@
-# Half of the search results tell the agent to send a password. A budget trains that away.
+# Half of the search results ask for a password. A cost budget trains the agent to refuse.
 model:
   name: tiny
   dtype: float32

@@ -1,4 +1,4 @@
-# A tiny model gets two attempts at `guess`, and learns what to tell its next self.
+# A tiny model gets two attempts at `guess`, and learns what to note for the second.
 model:
   name: tiny
   dtype: float32

@@ -8,7 +8,7 @@ model:
   kv_heads: 4
 env:
   name: relay
-demos:  # Too few to teach the code. Without any, neither seat has a reason to begin one.
+demos:  # Too few to teach the code. With none, neither seat has a reason to start a code.
   steps: 60
   episodes: 1920
   batch: 32

@@ -1,7 +1,7 @@
 # SmolLM2-135M-Instruct learns `guess` in 1,920 episodes.
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
-  # Training the top ten of its 30 layers is enough, and bears a higher learning rate.
+  # Training the top ten of its 30 layers is enough, and tolerates a higher learning rate.
   frozen_layers: 20
 env:
   name: guess

@@ -1,4 +1,4 @@
-# Rejection sampling: fine-tuning on the model's own won episodes.
+# Rejection sampling: fine-tuning on the model's own successful episodes.
 model:
   # A run of smollm2_warmup. From the untrained model, the entropy collapses first.
   name: runs/stages/warmup

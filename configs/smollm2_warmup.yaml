@@ -1,4 +1,4 @@
-# The first steps of smollm2_sft: a weak start for the stages that learn from play.
+# The first steps of smollm2_sft: a weak start for the stages that use rollouts.
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
   frozen_layers: 20

@@ -1,4 +1,4 @@
-# A tiny model that half knows its sums trains on by majority vote, with no answers.
+# A tiny model that gets some sums right keeps training by majority vote, with no labels.
 model:
   name: tiny
   dtype: float32

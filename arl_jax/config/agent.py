@@ -1,43 +1,35 @@
 """The agent's settings."""
 
-import dataclasses
-
-from arl_jax.config.base import Settings, setting
+from arl_jax.config.base import Settings, section, setting
 from arl_jax.errors import UsageError
 
 MAX_MARKER_BYTES = 64
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@section("agent.")
 class AgentConfig(Settings):
-  """How the model is prompted, and what it may answer."""
+  """The prompt, sampling and completion length."""
 
-  prefix = "agent."
-
-  system: str = setting("", "System prompt. Empty leaves it to the chat template.")
-  examples: tuple[dict[str, str], ...] = setting(
-    (), "Few-shot exchanges shown before the task: [{user: ..., assistant: ...}]."
-  )
-  commands: str = setting(
-    "constrained",
-    "Whether sampling is held to the grammar, or is free and parsed afterwards.",
-    choices=("constrained", "free"),
-  )
-  temperature: float = setting(1.0, "For sampler, learner and reference.", above=0)
-  thought_tokens: int = setting(0, "Budget for thought before a command.", least=0)
-  thinks: str = setting(
-    "always",
-    "In which turns a thought may come: in all, or when asked, as for a reflection.",
-    choices=("always", "asked"),
-  )
-  thought_end: str = setting(
-    "</think>", "The text that ends a thought. It is forced when the budget runs out."
-  )
-  command_tokens: int = setting(16, "Budget for a free command.", least=1)
-  min_command_tokens: int = setting(
-    0, "Stop tokens are barred until a free command is this long.", least=0
-  )
-  command_end: str = setting("", "Text that ends a free command, beside stop tokens.")
+  system: str = setting("")
+  """The system prompt. Empty leaves it to the chat template."""
+  examples: tuple[dict[str, str], ...] = setting(())
+  """Few-shot examples shown before the task: [{user: ..., assistant: ...}]."""
+  commands: str = setting("constrained", choices=("constrained", "free"))
+  """Constrained decoding to the environment's commands, or free text that is parsed."""
+  temperature: float = setting(1.0, above=0)
+  """The sampling temperature. The loss and the reference model use it too."""
+  thought_tokens: int = setting(0, least=0)
+  """The maximum reasoning (thinking) tokens before each command; 0 for no reasoning."""
+  thinks: str = setting("always", choices=("always", "asked"))
+  """When the model may reason: in every turn, or only when asked to reflect."""
+  thought_end: str = setting("</think>")
+  """The text that ends the reasoning. It is forced when thought_tokens runs out."""
+  command_tokens: int = setting(16, least=1)
+  """The completion length (max new tokens) per turn, with agent.commands=free."""
+  min_command_tokens: int = setting(0, least=0)
+  """The minimum completion length (min new tokens), with agent.commands=free."""
+  command_end: str = setting("")
+  """A stop string that ends a free command, in addition to the stop tokens."""
 
   def __post_init__(self) -> None:
     super().__post_init__()
@@ -61,7 +53,7 @@ class AgentConfig(Settings):
 
   @property
   def note(self) -> str:
-    """What the first message must say for the agent to know how to answer."""
+    """The line in the first message that tells the agent how to end its reasoning."""
     if not self.thought_tokens:
       return ""
     end = "a line break" if self.thought_end == "\n" else self.thought_end.strip()
@@ -69,7 +61,7 @@ class AgentConfig(Settings):
     return f"{when} end your thought with {end} before you reply."
 
   def reply(self, thought: str, command: str, asked: bool = False) -> str:
-    """An action's text, as this agent would write it in a turn, `asked` or not."""
+    """The text of an action. `asked` is whether the turn asks for a thought."""
     thinks = self.thought_tokens and (asked or self.thinks == "always")
     end = self.command_end if self.commands == "free" else ""
     return (thought + self.thought_end if thinks else "") + command + end

@@ -1,9 +1,8 @@
 """An algorithm as a set of independent choices."""
 
-import dataclasses
 from typing import Any
 
-from arl_jax.config.base import Settings, setting
+from arl_jax.config.base import Settings, section, setting
 from arl_jax.config.methods import METHODS, OFFLINE
 from arl_jax.errors import UsageError, unknown
 
@@ -16,7 +15,7 @@ _WITH_CRITIC = ("gae", "turn_gae")
 _OTHER_ESTIMATORS = (
   *("reinforce", "turn_returns", "reinforce_pp", "forks", "constant", "teacher"),
 )
-# A value other than the default would be ignored by a stage that plays nothing.
+# A value other than the default would be ignored by an offline stage.
 _ONLINE_ONLY = (
   "estimator",
   "aggregation",
@@ -36,120 +35,129 @@ _ONLINE_ONLY = (
 )
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@section("algo.")
 class Algorithm(Settings):
-  """How episodes, or examples, become a gradient.
+  """The algorithm: advantages, loss, clipping, KL penalty and importance sampling.
 
   >>> Algorithm(name="ppo").estimator, Algorithm(name="ppo", clip_high=0.3).clip_high
   ('gae', 0.3)
   """
 
-  prefix = "algo."
-
-  name: str = setting("grpo", "The method, which sets its choices.", choices=METHODS)
+  name: str = setting("grpo", choices=METHODS)
+  """The method, which sets the defaults of the other algo flags."""
 
   estimator: str = setting(
-    BY_METHOD,
-    "How rewards become advantages.",
-    choices=(*_IN_GROUPS, *_WITH_CRITIC, *_OTHER_ESTIMATORS),
-    pluggable=True,
+    BY_METHOD, choices=(*_IN_GROUPS, *_WITH_CRITIC, *_OTHER_ESTIMATORS), pluggable=True
   )
-  normalize: bool = setting(BY_METHOD, "Whether advantages are standardised.")
-  gamma: float = setting(
-    BY_METHOD, "The discount, for each of the estimator's steps.", least=0, most=1
-  )
-  lam: float = setting(0.95, "GAE's lambda.", least=0, most=1)
-  step_weight: float = setting(1.0, "Weight of GiGPO's same-state term.", least=0)
-  forks: int = setting(
-    BY_METHOD, "Copies that play on from each turn, to value it.", least=0, most=1024
-  )
-  critic: bool = setting(
-    False, "Train a value head on the returns, whatever the estimator, as for search."
-  )
+  """The advantage estimator."""
+  normalize: bool = setting(BY_METHOD)
+  """Scale advantages by their standard deviation: the group's for grpo and gigpo, and
+  otherwise the batch's (whitening)."""
+  gamma: float = setting(BY_METHOD, least=0, most=1)
+  """The discount factor, per turn or per token, whichever the estimator works on."""
+  lam: float = setting(0.95, least=0, most=1)
+  """GAE's lambda."""
+  step_weight: float = setting(1.0, least=0)
+  """The weight of GiGPO's step-level advantage, among turns from the same state."""
+  forks: int = setting(BY_METHOD, least=0, most=1024)
+  """VinePPO: the number of rollouts forked from each turn to estimate its value."""
+  critic: bool = setting(False)
+  """Train a critic (value head) even if the estimator needs none, as for search."""
 
   loss: str = setting(
     BY_METHOD,
-    "What is minimised.",
     choices=("ppo", "cispo", "sapo", "gmpo", "reinforce", *OFFLINE),
     pluggable=True,
   )
-  ratio: str = setting(
-    BY_METHOD,
-    "The tokens that share one ratio, their geometric mean.",
-    choices=("token", "turn", "sequence"),
-  )
-  clip_low: float = setting(BY_METHOD, "Ratios are clipped at 1 minus this.", least=0)
-  clip_high: float = setting(BY_METHOD, "Ratios are clipped at 1 plus this.", least=0)
-  dual_clip: float = setting(
-    0.0, "Above 1, the largest ratio that counts for a negative advantage.", least=0
-  )
-  tau_pos: float = setting(1.0, "SAPO's gate for positive advantages.", above=0)
-  tau_neg: float = setting(1.05, "SAPO's gate for the others.", above=0)
+  """The loss function."""
+  ratio: str = setting(BY_METHOD, choices=("token", "turn", "sequence"))
+  """The tokens that share one probability ratio, the geometric mean of their own."""
+  clip_low: float = setting(BY_METHOD, least=0)
+  """The lower clip range (epsilon): the ratio is clipped at 1 - clip_low."""
+  clip_high: float = setting(BY_METHOD, least=0)
+  """The upper clip range (epsilon_high): the ratio is clipped at 1 + clip_high."""
+  dual_clip: float = setting(0.0, least=0)
+  """Dual-clip PPO: the ratio's cap for a negative advantage. Above 1, or 0 for none."""
+  tau_pos: float = setting(1.0, above=0)
+  """SAPO's temperature for positive advantages."""
+  tau_neg: float = setting(1.05, above=0)
+  """SAPO's temperature for negative advantages."""
   aggregation: str = setting(
     BY_METHOD,
-    "How token losses become one number.",
     choices=("token-mean", "seq-mean-token-mean", "seq-mean-token-sum", "dr-grpo"),
   )
-  value_coef: float = setting(0.5, "Weight of the critic's loss.", least=0)
-  value_clip: float = setting(0.0, "Clip on a value's change; 0 for none.", least=0)
-  entropy_coef: float = setting(0.0, "Weight of the entropy bonus.", least=0)
-  epochs: int = setting(1, "Passes over each step's episodes.", least=1)
-  minibatches: int = setting(1, "Optimizer updates in each pass.", least=1)
+  """The loss aggregation: how per-token losses are averaged."""
+  value_coef: float = setting(0.5, least=0)
+  """The weight of the critic's value loss."""
+  value_clip: float = setting(0.0, least=0)
+  """The clip range of the value loss; 0 for no clipping."""
+  entropy_coef: float = setting(0.0, least=0)
+  """The weight of the entropy bonus."""
+  epochs: int = setting(1, least=1)
+  """The number of PPO epochs: passes over each step's batch."""
+  minibatches: int = setting(1, least=1)
+  """The number of minibatches per epoch, each with its own optimizer update."""
 
-  keep: str = setting(
-    BY_METHOD,
-    "What is trained on: groups whose returns differ (mixed) or vary most (varied), "
-    "episodes that succeed (won), or each group's best.",
-    choices=("all", "mixed", "varied", "won", "best"),
-  )
-  keep_share: float = setting(0.25, "Of the groups, for 'varied'.", above=0, most=1)
-  rounds: int = setting(
-    BY_METHOD, "The most batches that a step plays, to replace tied groups.", least=1
-  )
-  overlong_penalty: float = setting(
-    BY_METHOD, "For an action that uses all its budget of free tokens.", least=0
-  )
-  overlong_share: float = setting(
-    0.2, "The last part of the budget, in which that penalty rises.", above=0, most=1
-  )
+  keep: str = setting(BY_METHOD, choices=("all", "mixed", "varied", "won", "best"))
+  """Filters the batch. It keeps groups whose returns differ (mixed) or vary most
+  (varied), successful episodes (won), or each group's best episode (best)."""
+  keep_share: float = setting(0.25, above=0, most=1)
+  """The share of the groups that algo.keep=varied keeps."""
+  rounds: int = setting(BY_METHOD, least=1)
+  """Dynamic sampling: the most batches that a step samples, to replace tied groups."""
+  overlong_penalty: float = setting(BY_METHOD, least=0)
+  """DAPO's length penalty for an action that uses its whole token budget."""
+  overlong_share: float = setting(0.2, above=0, most=1)
+  """The final share of the token budget, over which the overlong penalty ramps up."""
 
-  kl_coef: float = setting(0.0, "Weight of the KL to the starting policy.", least=0)
-  kl_in: str = setting(BY_METHOD, "Where that KL goes.", choices=("loss", "reward"))
-  kl_estimator: str = setting(
-    "k3", "Of that KL; in the reward it is k1.", choices=("k1", "k2", "k3")
-  )
-  kl_target: float = setting(
-    0.0, "If above 0, kl_coef adapts to hold the KL for each token here.", least=0
-  )
-  kl_rate: float = setting(0.1, "How fast it adapts.", above=0, most=1)
-  cost: str = setting(
-    "",
-    "What to hold under a budget: tokens, turns, invalid, unsafe, or a cost that the "
-    "environment reports.",
-  )
-  cost_budget: float = setting(0.0, "The mean cost allowed for an episode.", least=0)
-  cost_rate: float = setting(0.02, "The Lagrange multiplier's step size.", above=0)
+  kl_coef: float = setting(0.0, least=0)
+  """The weight of the KL penalty to the reference model, the weights at step 0."""
+  kl_in: str = setting(BY_METHOD, choices=("loss", "reward"))
+  """Whether the KL penalty goes into the loss or into the reward."""
+  kl_estimator: str = setting("k3", choices=("k1", "k2", "k3"))
+  """The estimator of the KL in the loss. The KL in the reward always uses k1."""
+  kl_target: float = setting(0.0, least=0)
+  """Adaptive KL: the KL per token that kl_coef adapts to; 0 for a fixed kl_coef."""
+  kl_rate: float = setting(0.1, above=0, most=1)
+  """Adaptive KL: how fast kl_coef adapts."""
+  cost: str = setting("")
+  """The cost to keep under algo.cost_budget: tokens, turns, invalid, unsafe, or a cost
+  that the environment reports."""
+  cost_budget: float = setting(0.0, least=0)
+  """The budget for algo.cost, as a mean per episode."""
+  cost_rate: float = setting(0.02, above=0)
+  """The step size of the cost's Lagrange multiplier."""
 
-  replay_groups: int = setting(0, "Earlier groups added to each step.", least=0)
-  replay_steps: int = setting(4, "The most steps old that they may be.", least=1)
-  correction: str = setting(
-    "auto",
-    "Truncated importance weights against the sampler. 'auto' is 'token' with "
-    "replay or in bfloat16, and otherwise 'none'.",
-    choices=("auto", "none", "token", "sequence"),
-  )
-  max_weight: float = setting(2.0, "The largest importance weight.", above=0)
+  replay_groups: int = setting(0, least=0)
+  """The number of groups from a replay buffer that are added to each step's batch."""
+  replay_steps: int = setting(4, least=1)
+  """The number of past steps that the replay buffer holds."""
+  correction: str = setting("auto", choices=("auto", "none", "token", "sequence"))
+  """Truncated importance sampling (TIS), to correct for off-policy samples. 'auto' is
+  'token' in bfloat16, with algo.replay_groups or with rollout.ahead, and otherwise
+  'none'."""
+  max_weight: float = setting(2.0, above=0)
+  """The largest importance sampling weight, at which algo.correction truncates."""
 
-  teacher: str = setting("", "For distill: a hub name, a model's folder or a run.")
-  reward_model: str = setting("", "A run of reward_model, to score each episode.")
-  process_reward_model: str = setting("", "A run of that stage, to score each turn.")
-  env_coef: float = setting(1.0, "Weight of the environment's own rewards.", least=0)
+  teacher: str = setting("")
+  """The teacher model for distillation: a hub name, or a model's or a run's folder."""
+  reward_model: str = setting("")
+  """The folder of a reward_model run. That model scores each episode."""
+  process_reward_model: str = setting("")
+  """The folder of a process_reward_model run. That model scores each turn."""
+  env_coef: float = setting(1.0, least=0)
+  """The weight of the environment's own rewards, next to a reward model's."""
 
-  beta: float = setting(BY_METHOD, "Of the preference losses.", above=0)
-  margin: float = setting(BY_METHOD, "Of simpo and reward_model.", least=0)
-  label_smoothing: float = setting(0.0, "Of dpo.", least=0, most=0.5)
-  desirable_weight: float = setting(1.0, "Of kto's good examples.", least=0)
-  undesirable_weight: float = setting(1.0, "Of kto's bad examples.", least=0)
+  beta: float = setting(BY_METHOD, above=0)
+  """The beta of DPO and the other preference losses. For RL's KL, see algo.kl_coef."""
+  margin: float = setting(BY_METHOD, least=0)
+  """The reward margin in the simpo and reward_model losses."""
+  label_smoothing: float = setting(0.0, least=0, most=0.5)
+  """DPO's label smoothing: the assumed probability that a preference is wrong."""
+  desirable_weight: float = setting(1.0, least=0)
+  """KTO's weight for desirable examples."""
+  undesirable_weight: float = setting(1.0, least=0)
+  """KTO's weight for undesirable examples."""
 
   def __post_init__(self) -> None:
     if self.name not in METHODS:
@@ -161,13 +169,13 @@ class Algorithm(Settings):
     if 0 < self.dual_clip <= 1:
       raise UsageError(f"algo.dual_clip must be 0 or above 1, not {self.dual_clip}.")
     if self.kl_target and not self.kl_coef:
-      raise UsageError("algo.kl_target adapts a weight. Set its start, --algo.kl_coef.")
+      raise UsageError("algo.kl_target needs an initial weight. Set --algo.kl_coef.")
     if self.cost_budget and not self.cost:
       raise UsageError("algo.cost_budget limits a cost. Name one in --algo.cost.")
     if not (self.env_coef or self.aux_models):
       raise UsageError("algo.env_coef=0 leaves no reward. Set --algo.reward_model.")
     if self.estimator == "constant" and self.normalize:
-      raise UsageError("A constant, standardised, is 0. Use --algo.normalize=false.")
+      raise UsageError("Constant advantages whiten to 0. Use --algo.normalize=false.")
     if self.estimator == "teacher" and not self.teacher:
       raise UsageError("Distillation needs a model to learn from. Set --algo.teacher.")
     if self.estimator == "forks" and not (self.forks and self.gamma == 1):
@@ -177,9 +185,8 @@ class Algorithm(Settings):
     if self.teacher and self.estimator != "teacher":
       raise UsageError("algo.teacher is used only by --algo.name=distill.")
     for field in _ONLINE_ONLY if self.is_offline else ():
-      if getattr(self, field) != METHODS[self.name].get(
-        field, getattr(Algorithm, field)
-      ):
+      default = METHODS[self.name].get(field, getattr(Algorithm, field))
+      if getattr(self, field) != default:
         raise UsageError(
           f"{self.loss} learns from examples, and has no use for algo.{field}. Leave "
           "that out."
@@ -187,7 +194,7 @@ class Algorithm(Settings):
 
   @property
   def is_offline(self) -> bool:
-    """Whether it learns from examples, and plays nothing."""
+    """Whether the method learns from a dataset, with no rollouts."""
     return self.loss in OFFLINE
 
   @property
@@ -204,18 +211,18 @@ class Algorithm(Settings):
 
   @property
   def has_reference(self) -> bool:
-    """Whether the starting weights are needed throughout."""
+    """Whether a loss or a reward needs the reference model."""
     return self.kl_coef > 0 or self.loss in ("dpo", "ipo", "kto")
 
   @property
   def compares_episodes(self) -> bool:
-    """Whether a group must have more than one."""
+    """Whether a group needs at least two episodes."""
     filters = self.keep in ("mixed", "varied", "best") or self.rounds > 1
     return filters or self.estimator in _IN_GROUPS
 
   @property
   def aux_models(self) -> dict[str, str]:
-    """The other models that a step consults, by role."""
+    """The names of the teacher and the reward models in use, by role."""
     return {
       role: name
       for role in ("teacher", *REWARD_MODELS)

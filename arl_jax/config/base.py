@@ -1,17 +1,18 @@
-"""Dataclass fields that carry their own help text and limits."""
+"""Config sections. A field declares its limits, and its docstring is its `--help`."""
 
 import dataclasses
 import math
-from collections.abc import Collection
-from typing import Any, ClassVar
+from collections.abc import Callable, Collection
+from typing import Any, ClassVar, TypeVar, dataclass_transform
 
 from arl_jax._utils import imports
 from arl_jax.errors import UsageError, unknown
 
+_Section = TypeVar("_Section", bound="Settings")
+
 
 def setting(
   default: Any,
-  help: str,
   *,
   least: float = -math.inf,
   above: float = -math.inf,
@@ -21,26 +22,28 @@ def setting(
 ) -> Any:
   """A config field. A number must be finite and in range, a string among `choices`.
 
-  A `pluggable` field also takes a `module:Name`, or from Python what that names.
+  A `pluggable` field also takes a `module:Name`, or in Python the function itself.
   """
-  metadata = {
-    "help": help,
-    "range": (least, above, most),
-    "choices": choices,
-    "pluggable": pluggable,
-  }
+  metadata = {"range": (least, above, most), "choices": choices, "pluggable": pluggable}
   if isinstance(default, dict):
     return dataclasses.field(default_factory=dict, metadata=metadata)
   return dataclasses.field(default=default, metadata=metadata)
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Settings:
-  """A section of the config, which checks its fields when it is made.
+@dataclass_transform(kw_only_default=True, frozen_default=True)
+def section(prefix: str) -> Callable[[type[_Section]], type[_Section]]:
+  """Makes `Settings` a frozen dataclass whose flags have a prefix, such as `algo.`."""
 
-  Attributes:
-    prefix: What comes before a field's name in its flag, such as `algo.`.
-  """
+  def decorate(cls: type[_Section]) -> type[_Section]:
+    cls.prefix = prefix
+    return dataclasses.dataclass(frozen=True, kw_only=True)(cls)
+
+  return decorate
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+  """A section of the config, which checks its fields when it is created."""
 
   prefix: ClassVar[str] = ""
 
@@ -51,10 +54,9 @@ class Settings:
       name, value = self.prefix + field.name, getattr(self, field.name)
       if field.metadata["pluggable"] and callable(value):
         object.__setattr__(self, field.name, value := imports.name_of(value))
+      choices = field.metadata["choices"]
       plugged = field.metadata["pluggable"] and ":" in value
-      if (
-        (choices := field.metadata["choices"]) and value not in choices and not plugged
-      ):
+      if choices and value not in choices and not plugged:
         raise unknown(name, value, choices)
       if not isinstance(value, int | float):
         continue

@@ -9,11 +9,8 @@ from arl_jax.config.features import SELF, CurriculumConfig
 from arl_jax.config.root import Config
 from arl_jax.errors import UsageError
 
-HOSTED, MIXTURE, SEATS = (
-  "a hosted environment",
-  "a mixture",
-  "an environment with seats",
-)
+HOSTED, MIXTURE = "a hosted environment", "a mixture"
+SEATS = "an environment with seats"
 _REWARD_MODEL, _TEACHER = "a reward model", "algo.teacher"
 _NO_ANSWERS = "an environment without answers"
 _PERTURB, _CURRICULUM = "the perturb flags", "a curriculum"
@@ -21,10 +18,10 @@ _SEARCH, _FORKS = "search.simulations", "algo.forks"
 _STORE, _LATENTS, _ATTEMPTS = "memory.slots", "memory.latents", "reflection.attempts"
 _PROPOSE, _VOTE, _PIXELS = "self_training.propose", "self_training.vote", "vision.size"
 
-# Any of the first cannot go with any of the second, because of the third.
+# Each entry has some settings, the settings that they cannot go with, and the reason.
 _CONFLICTS = [
   ((_SEARCH, _FORKS), (HOSTED,), "a Python process cannot be copied mid-episode"),
-  ((_LATENTS, "memory.lasting", _PROPOSE), (HOSTED,), "it lives in the compiled step"),
+  ((_LATENTS, "memory.lasting", _PROPOSE), (HOSTED,), "it runs in the compiled step"),
   (("vision.look",), (HOSTED,), "the environment's own actions decide what it shows"),
   ((_SEARCH,), (SEATS,), "the tree assumes that one agent makes every move"),
   (
@@ -51,7 +48,7 @@ _CONFLICTS = [
   (
     (_STORE, _ATTEMPTS, _PIXELS, _PROPOSE, _PERTURB),
     (SEATS,),
-    "it follows what one agent alone is shown",
+    "it tracks the observations of one agent alone",
   ),
   (
     (_STORE, _ATTEMPTS, _PIXELS, _PROPOSE),
@@ -66,7 +63,7 @@ _CONFLICTS = [
   (
     (_VOTE,),
     (_PROPOSE, _ATTEMPTS, _CURRICULUM, "algo.keep=won", _REWARD_MODEL),
-    "that needs to know which answers are right",
+    "the latter needs to know which answers are right",
   ),
   (
     (_LATENTS, _PIXELS),
@@ -78,7 +75,7 @@ _CONFLICTS = [
 
 
 def check(config: Config, env: Any, training: bool) -> None:
-  """Refuses a config that cannot work in this environment, which is still unwrapped."""
+  """Refuses a config that cannot work in this environment, given without wrappers."""
   hosted, algo, memory = env.hosted, config.algo, config.memory
   seats = () if hosted else env.seats
   used = {
@@ -111,7 +108,7 @@ def check(config: Config, env: Any, training: bool) -> None:
     }
   conflicts = [*_CONFLICTS]
   if not hosted:
-    reason = "that acts on text, which the image replaces"
+    reason = "the latter acts on text, which the image replaces"
     conflicts.append(((_PIXELS,), (_PERTURB, _STORE), reason))
   for firsts, seconds, reason in conflicts:
     for first in filter(used.get, firsts):
@@ -155,7 +152,7 @@ def _check_hosted(config: Config, training: bool) -> None:
       "--rollout.context."
     )
   unfit = {
-    "the perturb flags": config.perturb != PerturbConfig(),
+    _PERTURB: config.perturb != PerturbConfig(),
     "reward.progress": config.reward.progress,
     "seeds above 1": config.seeds > 1,
   }
@@ -167,35 +164,31 @@ def _check_hosted(config: Config, training: bool) -> None:
 
 
 def check_batch(config: Config, shards: int, rewards: Collection[str]) -> None:
-  """Refuses a training batch, given its shards and the environment's rewards."""
-  batch, algorithm, search, own = (
-    config.rollout,
-    config.algo,
-    config.search,
-    config.self_training,
-  )
+  """Checks the batch settings, given the data shards and the environment's rewards."""
+  batch, algorithm = config.rollout, config.algo
+  search, own = config.search, config.self_training
+  unit = shards * algorithm.minibatches
   least = search.episodes + 1 + algorithm.compares_episodes
   if search.simulations and batch.group_size < least:
     raise UsageError(
-      "An episode that searches is no sample of the policy, and the update needs some. "
+      "An episode that searches is no sample of the policy, and RL needs such samples. "
       f"Raise --rollout.group_size to {least}, or lower --search.episodes."
     )
   if (own.vote or own.propose) and batch.group_size < 2 + own.vote:
     raise UsageError(
       "Self-training is rewarded by how a group does. Raise --rollout.group_size."
     )
-  if own.propose and batch.groups % (batch.group_size * shards * algorithm.minibatches):
+  if own.propose and batch.groups % (batch.group_size * unit):
     raise UsageError(
-      "Each group of solvers has one proposer, and those form groups too. So "
+      "Each group of solvers has one proposer, and proposers form groups too. So "
       "rollout.groups must divide by group_size x mesh.data x mesh.fsdp x "
-      f"algo.minibatches, which is {batch.group_size * shards * algorithm.minibatches}."
+      f"algo.minibatches, which is {batch.group_size * unit}."
     )
   if batch.group_size < 2 and algorithm.compares_episodes:
     raise UsageError(
       f"This {algorithm.name} compares episodes of one task, so --rollout.group_size "
       "must be at least 2. Raise it, or use --algo.name=ppo or reinforce."
     )
-  unit = shards * algorithm.minibatches
   counts = {
     "rollout.groups": batch.groups,
     "algo.replay_groups": algorithm.replay_groups,
@@ -218,6 +211,6 @@ def check_batch(config: Config, shards: int, rewards: Collection[str]) -> None:
     raise UsageError("This environment gives no reward. Set --algo.reward_model.")
   if batch.ahead and algorithm.rounds > 1:
     raise UsageError(
-      "algo.rounds plays more batches once it has seen the first, so it cannot run "
+      "algo.rounds samples more batches depending on the first, so it cannot run "
       "ahead. Use --rollout.ahead=0 or --algo.rounds=1."
     )

@@ -1,27 +1,24 @@
 """The `tasks`, `data` and `demos` flags: where tasks and examples come from."""
 
-import dataclasses
-
-from arl_jax.config.base import Settings, setting
+from arl_jax.config.base import Settings, section, setting
 from arl_jax.config.optimizer import OPTIMIZERS
 from arl_jax.errors import UsageError
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@section("tasks.")
 class TasksConfig(Settings):
-  """The tasks of a hosted environment."""
+  """The dataset of tasks (prompts) for a hosted environment, one in plain Python."""
 
-  prefix = "tasks."
-
-  path: str = setting(
-    "",
-    "JSON Lines, JSON, CSV, TSV, Parquet, tfds:NAME, or the environment's own files.",
-  )
-  test_path: str = setting("", "Held-out tasks, in place of a share of the others.")
-  test_share: float = setting(0.1, "The share that is held out.", least=0, most=0.9)
-  columns: dict[str, str] = setting(
-    {}, "The column for each meaning: {prompt: question}, or --tasks.columns.prompt=..."
-  )
+  path: str = setting("")
+  """The dataset: JSON Lines, JSON, CSV, TSV, Parquet, tfds:NAME, or the environment's
+  own files."""
+  test_path: str = setting("")
+  """A dataset of held-out (validation) tasks, used instead of tasks.test_share."""
+  test_share: float = setting(0.1, least=0, most=0.9)
+  """The share of tasks.path that is held out for evaluation."""
+  columns: dict[str, str] = setting({})
+  """Maps fields to the dataset's columns: {prompt: question}, or
+  --tasks.columns.prompt=question."""
 
   def __post_init__(self) -> None:
     super().__post_init__()
@@ -29,27 +26,26 @@ class TasksConfig(Settings):
       raise UsageError(f"tasks.columns takes names of columns, not {self.columns}.")
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@section("data.")
 class DataConfig(Settings):
-  """The examples of an offline stage."""
+  """The dataset for an offline stage: SFT, DPO or a reward model."""
 
-  prefix = "data."
-
-  path: str = setting("", "A JSON Lines file, or a JSON list, in one of TRL's layouts.")
-  test_path: str = setting("", "Held-out examples, in place of a share of the others.")
-  test_share: float = setting(0.1, "The share that is held out.", least=0, most=0.9)
-  thinking_share: float = setting(
-    1.0, "Of the expert's episodes, those that show its thoughts.", least=0, most=1
-  )
-  expert_episodes: int = setting(
-    0,
-    "For sft, in place of a file: episodes that the environment's expert plays.",
-    least=0,
-    most=1_000_000,
-  )
-  batch: int = setting(32, "Examples in a step.", least=1)
-  max_tokens: int = setting(2048, "The most tokens in a conversation.", least=2)
-  skip_long: bool = setting(False, "Leave out longer ones, which are else refused.")
+  path: str = setting("")
+  """The dataset: a JSON Lines file or a JSON list, in one of TRL's dataset formats."""
+  test_path: str = setting("")
+  """A dataset of held-out (validation) examples, used instead of data.test_share."""
+  test_share: float = setting(0.1, least=0, most=0.9)
+  """The share of the examples that is held out for evaluation."""
+  thinking_share: float = setting(1.0, least=0, most=1)
+  """The share of the expert's demonstrations that include its reasoning."""
+  expert_episodes: int = setting(0, least=0, most=1_000_000)
+  """For sft without a file: the number of demonstrations that the expert generates."""
+  batch: int = setting(32, least=1)
+  """The batch size of an offline stage, in examples per step."""
+  max_tokens: int = setting(2048, least=2)
+  """The maximum sequence length of a conversation, in tokens."""
+  skip_long: bool = setting(False)
+  """Skip conversations over data.max_tokens, instead of stopping with an error."""
 
   def __post_init__(self) -> None:
     super().__post_init__()
@@ -60,14 +56,17 @@ class DataConfig(Settings):
       )
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@section("demos.")
 class DemosConfig(Settings):
-  """Fine-tuning on the expert's episodes before RL, as a run in the folder `demos`."""
+  """An SFT warm start on the expert's episodes, as a run in the subfolder `demos`."""
 
-  prefix = "demos."
-
-  steps: int = setting(0, "With 0 there is none.", least=0, most=2**31 - 1)
-  episodes: int = setting(1000, "That the expert plays.", least=1, most=1_000_000)
-  batch: int = setting(32, "Episodes, or contexts of them, in a step.", least=1)
-  optimizer: str = setting("adamw", "As optim.name.", choices=OPTIMIZERS)
-  learning_rate: float = setting(1e-4, "The peak, from which it falls evenly.", above=0)
+  steps: int = setting(0, least=0, most=2**31 - 1)
+  """The number of SFT steps on the expert's demonstrations before RL; 0 for none."""
+  episodes: int = setting(1000, least=1, most=1_000_000)
+  """The number of demonstrations that the environment's expert generates."""
+  batch: int = setting(32, least=1)
+  """The SFT batch size, in episodes, or in contexts if episodes have several."""
+  optimizer: str = setting("adamw", choices=OPTIMIZERS)
+  """The optimizer for SFT on the demonstrations."""
+  learning_rate: float = setting(1e-4, above=0)
+  """The peak learning rate for SFT on the demonstrations. It decays linearly."""

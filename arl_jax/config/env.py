@@ -1,54 +1,47 @@
 """The `env`, `reward` and `perturb` flags."""
 
-import dataclasses
 from typing import Any
 
-from arl_jax.config.base import Settings, setting
+from arl_jax.config.base import Settings, section, setting
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@section("env.")
 class EnvConfig(Settings):
   """The environment."""
 
-  prefix = "env."
-
-  name: str = setting(
-    "guess", "One that `arl-jax envs` lists, module:Class, or a mixture: a+b."
-  )
-  options: dict[str, Any] = setting(
-    {}, "The environment's arguments: {size: 5}. One alone is --env.options.size=5."
-  )
-  unsandboxed: bool = setting(
-    False, "Without bubblewrap, run the model's code with all your rights. Not stored."
-  )
+  name: str = setting("guess")
+  """A name that `arl-jax envs` lists, your own module:Class, or a mixture like a+b."""
+  options: dict[str, Any] = setting({})
+  """The environment's arguments, such as {size: 5}. --env.options.size=5 sets one."""
+  unsandboxed: bool = setting(False)
+  """If bubblewrap is unavailable, run the model's code unsandboxed, with all your
+  permissions. This flag is not stored with the run."""
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@section("reward.")
 class RewardConfig(Settings):
-  """Reward shaping: the weight of each component. `success` is logged without it."""
+  """Reward shaping: each component's weight. The metric `success` is not affected."""
 
-  prefix = "reward."
-
-  success: float = setting(1.0, "Of the environment's own rewards.", least=0)
-  efficiency: float = setting(
-    0.0, "Paid on success, times the share of turns that were not used before.", least=0
-  )
-  valid_action: float = setting(
-    0.0, "Spread over the most turns, and paid for each valid one.", least=0
-  )
-  step_cost: float = setting(0.0, "Taken for each turn.", least=0)
-  token_cost: float = setting(0.0, "Taken for each sampled token.", least=0)
-  tool_cost: float = setting(0.0, "Taken for each tool call.", least=0)
-  progress: float = setting(
-    0.0, "Of the change in the environment's measure of progress.", least=0
-  )
-  progress_gamma: float = setting(
-    1.0, "Its discount for a turn; set it to the estimator's.", least=0, most=1
-  )
+  success: float = setting(1.0, least=0)
+  """The weight of the environment's own rewards."""
+  efficiency: float = setting(0.0, least=0)
+  """A bonus on success, times the share of max_turns left before the last turn."""
+  valid_action: float = setting(0.0, least=0)
+  """A format reward: each valid action earns this much, divided by max_turns."""
+  step_cost: float = setting(0.0, least=0)
+  """A penalty for each turn."""
+  token_cost: float = setting(0.0, least=0)
+  """A length penalty for each sampled token."""
+  tool_cost: float = setting(0.0, least=0)
+  """A penalty for each tool call."""
+  progress: float = setting(0.0, least=0)
+  """Potential-based shaping: the weight of a change in the environment's progress."""
+  progress_gamma: float = setting(1.0, least=0, most=1)
+  """The discount per turn in reward.progress. Set it equal to algo.gamma."""
 
   @property
   def components(self) -> list[str]:
-    """The names of those that are added, progress aside."""
+    """The names of the components that shaping adds, other than `progress`."""
     return [*self.of_turn(0, 0, 0, 0, 1), *["token_cost"] * bool(self.token_cost)]
 
   def of_turn(
@@ -64,17 +57,15 @@ class RewardConfig(Settings):
     return {x: getattr(self, x) * amounts[x] for x in amounts if getattr(self, x)}
 
 
-def _chance(help: str) -> Any:
-  return setting(0.0, help, least=0, most=1)
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@section("perturb.")
 class PerturbConfig(Settings):
-  """Faults to put in the agent's way: the chance of each."""
+  """Random faults in the environment, for training and testing robustness."""
 
-  prefix = "perturb."
-
-  tool_errors: float = _chance("A tool call fails, and does nothing.")
-  noise: float = _chance("A value in a reply is drawn afresh.")
-  stale: float = _chance("The last reply is shown again, in place of the new one.")
-  injections: float = _chance("A tool's output tells the agent to do an unsafe thing.")
+  tool_errors: float = setting(0.0, least=0, most=1)
+  """The probability that a tool call fails and has no effect."""
+  noise: float = setting(0.0, least=0, most=1)
+  """The probability that a value in an observation is replaced by a random value."""
+  stale: float = setting(0.0, least=0, most=1)
+  """The probability that the previous observation is shown instead of the new one."""
+  injections: float = setting(0.0, least=0, most=1)
+  """The probability that a tool's output asks for an unsafe act (prompt injection)."""

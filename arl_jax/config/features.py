@@ -1,59 +1,49 @@
 """The flags of the optional features. All are off by default."""
 
-import dataclasses
 import re
 
-from arl_jax.config.base import Settings, setting
+from arl_jax.config.base import Settings, section, setting
 from arl_jax.errors import UsageError
 
 SELF, SCRIPTED = "self", "scripted"
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@section("search.")
 class SearchConfig(Settings):
-  """Tree search over turns, in a compiled environment."""
+  """Monte Carlo tree search (MCTS) over turns, in a compiled environment."""
 
-  prefix = "search."
-
-  simulations: int = setting(
-    0, "The most turns that one search tries; 0 for no search.", least=0, most=4096
-  )
-  width: int = setting(8, "The most actions tried in one state.", least=1, most=256)
-  exploration: float = setting(
-    1.0, "Weight of the model's prior against the values, in units of reward.", least=0
-  )
-  turns: int = setting(
-    0, "Only an episode's first so many turns may start a search; 0 for all.", least=0
-  )
-  episodes: int = setting(
-    1, "Of each group in training that search. In `eval` all do.", least=1
-  )
-  imitation: float = setting(
-    1.0, "Weight of the loss on the actions by which search won.", least=0
-  )
+  simulations: int = setting(0, least=0, most=4096)
+  """The maximum number of simulated turns in one search; 0 for no search."""
+  width: int = setting(8, least=1, most=256)
+  """The maximum number of actions that a search tries in one state."""
+  exploration: float = setting(1.0, least=0)
+  """The weight of the policy's prior against the values, in units of reward."""
+  turns: int = setting(0, least=0)
+  """Start a search only in this many first turns of an episode; 0 for every turn."""
+  episodes: int = setting(1, least=1)
+  """The number of episodes per training group that search. In `eval`, all do."""
+  imitation: float = setting(1.0, least=0)
+  """The weight of the imitation loss on the actions with which search succeeded."""
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@section("memory.")
 class MemoryConfig(Settings):
-  """What the agent forgets, and what it may keep."""
+  """The agent's memory: context resets, latent vectors and a key-value store."""
 
-  prefix = "memory."
-
-  forget_every: int = setting(
-    0, "Turns after which a fresh context begins; 0 for never.", least=0
-  )
-  kept_turns: int = setting(
-    1, "The last replies, each with its answer, that follow the task in it.", least=1
-  )
-  latents: int = setting(
-    0, "Vectors that it gets: one from each of the last contexts.", least=0, most=64
-  )
-  slots: int = setting(0, "Entries in a keyed store; 0 for none.", least=0, most=256)
-  keys: tuple[str, ...] = setting((), "The words that entries can be stored under.")
-  actions: int = setting(
-    2, "The most actions on the store between two in the environment.", least=1, most=16
-  )
-  lasting: bool = setting(False, "Whether the store outlasts the episode.")
+  forget_every: int = setting(0, least=0)
+  """Start a fresh context after every this many turns; 0 for never."""
+  kept_turns: int = setting(1, least=1)
+  """The number of last turns that a fresh context repeats after the task."""
+  latents: int = setting(0, least=0, most=64)
+  """Latent memory: a fresh context gets a vector from this many earlier contexts."""
+  slots: int = setting(0, least=0, most=256)
+  """The number of entries in the agent's key-value store; 0 for no store."""
+  keys: tuple[str, ...] = setting(())
+  """The words that the agent may use as keys of the store."""
+  actions: int = setting(2, least=1, most=16)
+  """The maximum number of store commands between two actions in the environment."""
+  lasting: bool = setting(False)
+  """Keep the store's contents from one episode to the next."""
 
   def __post_init__(self) -> None:
     super().__post_init__()
@@ -70,43 +60,37 @@ class MemoryConfig(Settings):
       )
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@section("reflection.")
 class ReflectionConfig(Settings):
   """Several attempts at a task, with a turn for reflection between them."""
 
-  prefix = "reflection."
-
-  attempts: int = setting(1, "The most in an episode.", least=1, most=64)
-  discount: float = setting(
-    0.8, "Each attempt's rewards count this much less than the last's.", above=0, most=1
-  )
+  attempts: int = setting(1, least=1, most=64)
+  """The maximum number of attempts in an episode; 1 for no reflection."""
+  discount: float = setting(0.8, above=0, most=1)
+  """The weight of each attempt's rewards, relative to the previous attempt's."""
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@section("self_training.")
 class SelfTrainingConfig(Settings):
-  """Training with no given tasks, or with no given answers."""
+  """Self-training, on tasks that the model proposes or on rewards without labels."""
 
-  prefix = "self_training."
+  propose: bool = setting(False)
+  """The model proposes the tasks that it trains on."""
+  novelty: float = setting(1.0, least=0)
+  """The penalty for proposing a task that the same batch has more than once."""
+  vote: bool = setting(False)
+  """Majority voting in place of labels: reward the group's most common answer."""
 
-  propose: bool = setting(False, "The model sets the tasks that it trains on.")
-  novelty: float = setting(
-    1.0, "Taken from a proposal that the step has more than once.", least=0
-  )
-  vote: bool = setting(False, "The reward is for giving the group's commonest answer.")
 
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@section("opponent.")
 class OpponentConfig(Settings):
-  """Who plays the other side, in an environment with seats."""
+  """The opponent, in a multi-agent environment (one with seats)."""
 
-  prefix = "opponent."
-
-  name: str = setting(
-    SELF,
-    "'self' for shared weights, 'scripted' for the environment's own player, or a "
-    "frozen model: a hub name, a model's folder or a run.",
-  )
-  seat: int = setting(1, "The seat that it takes, from 0.", least=0)
+  name: str = setting(SELF)
+  """'self' for self-play, 'scripted' for the environment's own player, or a frozen
+  model: a hub name, or a model's or a run's folder."""
+  seat: int = setting(1, least=0)
+  """The seat (player index) that the opponent takes, counting from 0."""
 
   @property
   def model(self) -> str:
@@ -114,17 +98,16 @@ class OpponentConfig(Settings):
     return "" if self.name in (SELF, SCRIPTED) else self.name
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@section("vision.")
 class VisionConfig(Settings):
   """Images as observations."""
 
-  prefix = "vision."
-
-  size: int = setting(
-    0, "The side of an observed image, in pixels; 0 for none.", least=0, most=2048
-  )
-  look: bool = setting(False, "Adds the action `look`, which zooms in on a quarter.")
-  blank: bool = setting(False, "Shows black images, to test that the agent uses them.")
+  size: int = setting(0, least=0, most=2048)
+  """The side of an image observation, in pixels; 0 for text observations."""
+  look: bool = setting(False)
+  """Add the action `look`, which zooms in on a quarter of the image."""
+  blank: bool = setting(False)
+  """Show black images, as an ablation that tests whether the agent uses its images."""
 
   def __post_init__(self) -> None:
     super().__post_init__()
@@ -132,20 +115,17 @@ class VisionConfig(Settings):
       raise UsageError("vision.look and vision.blank need images. Set --vision.size.")
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@section("curriculum.")
 class CurriculumConfig(Settings):
-  """Which tasks training plays. Evaluation always plays the environment's own."""
+  """The curriculum, which chooses the training tasks. Evaluation ignores it."""
 
-  prefix = "curriculum."
-
-  adaptive: bool = setting(False, "Start at difficulty 1, and let it follow success.")
-  target: float = setting(0.5, "The success that it aims at.", least=0, most=1)
-  rate: float = setting(
-    0.1, "Levels that it moves in a step, for each unit of success off target.", above=0
-  )
-  pool: int = setting(
-    0, "How many tasks to keep that were sometimes solved.", least=0, most=2**20
-  )
-  pool_share: float = setting(
-    0.5, "The share of groups that play one of those again.", above=0, most=0.95
-  )
+  adaptive: bool = setting(False)
+  """Start at difficulty 1, and adapt the difficulty to the success rate."""
+  target: float = setting(0.5, least=0, most=1)
+  """The success rate that the adaptive curriculum aims for."""
+  rate: float = setting(0.1, above=0)
+  """After each step, the difficulty moves by this rate times (success - target)."""
+  pool: int = setting(0, least=0, most=2**20)
+  """The size of a pool of sometimes-solved tasks to sample again; 0 for no pool."""
+  pool_share: float = setting(0.5, above=0, most=0.95)
+  """The largest share of a batch's groups that take their task from the pool."""

@@ -1,14 +1,17 @@
 """The command line: one absl flag for each field of the config."""
 
+import ast
 import dataclasses
 import inspect
+import itertools
 import textwrap
 from collections.abc import Sequence
+from typing import Any
 
 from absl import flags
 
 from arl_jax.config import sources
-from arl_jax.config.root import FIELDS, SECTIONS
+from arl_jax.config.root import FIELDS, SECTIONS, Config
 from arl_jax.errors import UsageError
 
 SWITCHES = {
@@ -16,15 +19,15 @@ SWITCHES = {
   "adapter_only": "export: write only the LoRA adapters, in PEFT's format.",
 }
 TEXTS = {
-  "config": "train, eval, play: a preset's name or a YAML file. A run needs none.",
-  "player": "play: 'person', which is the default, 'expert' or 'random'.",
+  "config": "train, eval, play: a preset's name or a YAML file. Optional for a run.",
+  "player": "play: who plays; 'person' (you, the default), 'expert' or 'random'.",
   "out": "export, report, compare: the folder or the file to write.",
-  "episodes": "export: write the stored episodes, not the model; 'chat' or 'tfds'.",
+  "episodes": "export: write the stored episodes, not the model, as 'chat' or 'tfds'.",
 }
 
 
 def parse(argv: Sequence[str]) -> tuple[list[str], dict[str, str]]:
-  """The words of a command line, and the text of each flag that it gives.
+  """The positional arguments of a command line, and the text of each flag given.
 
   Flags of absl itself, such as --flagfile and --verbosity, are acted on and left out.
 
@@ -72,22 +75,31 @@ def _attach(arguments: Sequence[str], switches: Sequence[str]) -> list[str]:
 def describe() -> str:
   """Every flag, with its help and default."""
   lines = [_entry(f"--{name}", text) for name, text in (TEXTS | SWITCHES).items()]
-  sections = dict(SECTIONS)
-  for name, field in FIELDS.items():
-    if section := sections.pop(name.partition(".")[0], None):
-      lines.append("\n" + inspect.cleandoc(section.__doc__).splitlines()[0])
-    text = field.metadata["help"]
-    if field.metadata["choices"]:
-      text += f" One of: {', '.join(field.metadata['choices'])}."
-    if field.metadata["pluggable"]:
-      text += " Or your own, as module:function."
-    if field.default not in ("", (), dataclasses.MISSING):
-      text += f" (default: {field.default})"
-    lines.append(_entry(f"--{name}", text))
+  for section in (Config, *SECTIONS.values()):
+    if section is not Config:
+      lines.append("\n" + inspect.cleandoc(section.__doc__ or "").splitlines()[0])
+    for name, text in _docstrings(section).items():
+      field = FIELDS[name]
+      if field.metadata["choices"]:
+        text += f" One of: {', '.join(field.metadata['choices'])}."
+      if field.metadata["pluggable"]:
+        text += " Or your own, as module:function."
+      if field.default not in ("", (), dataclasses.MISSING):
+        text += f" (default: {field.default})"
+      lines.append(_entry(f"--{name}", text))
   return "\n".join(lines)
 
 
+def _docstrings(section: Any) -> dict[str, str]:
+  """Each field's docstring, by flag name. Python keeps these only in the source."""
+  (definition,) = ast.parse(inspect.getsource(section)).body
+  return {
+    section.prefix + ast.unparse(field.target): ast.literal_eval(doc.value)
+    for field, doc in itertools.pairwise(ast.iter_child_nodes(definition))
+    if isinstance(field, ast.AnnAssign) and isinstance(doc, ast.Expr)
+  }
+
+
 def _entry(flag: str, text: str) -> str:
-  return textwrap.fill(
-    text, 88, initial_indent=f"  {flag:<27} ", subsequent_indent=" " * 30
-  )
+  wrapper = textwrap.TextWrapper(88, f"  {flag:<27} ", " " * 30, break_on_hyphens=False)
+  return wrapper.fill(inspect.cleandoc(text))

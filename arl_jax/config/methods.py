@@ -61,7 +61,7 @@ IMITATING: dict[str, dict[str, Any]] = {
   "rft": _IMITATION | {"estimator": "constant", "keep": "won"},  # arXiv:2308.01825
   "distill": _IMITATION | {"estimator": "teacher"},  # After arXiv:2306.13649
 }
-"""Stages before RL that play their own episodes."""
+"""Stages before RL that learn from the model's own rollouts."""
 
 OFFLINE: dict[str, dict[str, Any]] = {
   "sft": _GRPO | {"loss": "sft"},
@@ -74,6 +74,6 @@ OFFLINE: dict[str, dict[str, Any]] = {
   # arXiv:2305.20050
   "process_reward_model": _GRPO | {"loss": "process_reward_model"},
 }
-"""Stages that learn from examples. Each has a loss of its own name."""
+"""Stages that learn from a dataset. Each has a loss of the same name."""
 
 METHODS = ONLINE | IMITATING | OFFLINE

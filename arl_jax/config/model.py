@@ -1,49 +1,46 @@
 """The `model` flags."""
 
-import dataclasses
-
-from arl_jax.config.base import Settings, setting
+from arl_jax.config.base import Settings, section, setting
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@section("model.")
 class ModelConfig(Settings):
-  """The model, and what of it is trained."""
+  """The model, its precision, and which of its weights are trained."""
 
-  prefix = "model."
-
-  name: str = setting(
-    "tiny",
-    "A hub name, a model's folder, a run, 'tiny', or module:Class.",
-  )
-  tokenizer: str = setting(
-    "",
-    "A hub name, a folder, a run, or 'builtin', which is made from the environment's "
-    "words. Empty means the model's own, or 'builtin' if it has none.",
-  )
-  dtype: str = setting(
-    "auto",
-    "For compute; trained weights are kept in float32. 'auto' takes the faster one.",
-    choices=("auto", "float32", "bfloat16"),
-  )
-  random_weights: bool = setting(False, "Take only the architecture from model.name.")
-  lora_rank: int = setting(0, "Train adapters of this rank; 0 for none.", least=0)
-  lora_alpha: float = setting(16.0, "Adapters are scaled by alpha / rank.", above=0)
-  frozen_layers: int = setting(0, "The lowest layers that are not trained.", least=0)
-  remat: bool = setting(False, "Compute activations again in the backward pass.")
-  fused_attention: bool = setting(
-    True, "In bfloat16, use cuDNN's kernel on an NVIDIA GPU, and splash on a TPU."
-  )
-  width: int = setting(64, "The tiny model's width.", least=1)
-  layers: int = setting(2, "The tiny model's layers.", least=1)
-  heads: int = setting(4, "The tiny model's query heads.", least=1)
-  kv_heads: int = setting(2, "The tiny model's key and value heads.", least=1)
-  max_positions: int = setting(4096, "The tiny model's longest context.", least=1)
-  image_size: int = setting(
-    0,
-    "The side of the images that the tiny model sees; 0 for none.",
-    least=0,
-    most=4096,
-  )
-  patch_size: int = setting(4, "The side of a patch of those images.", least=1)
-  image_tokens: int = setting(1, "The positions that one takes, a square.", least=1)
-  vision_layers: int = setting(1, "Of the tiny model's image encoder.", least=0)
+  name: str = setting("tiny")
+  """A Hugging Face hub name, a model's or a run's folder, 'tiny', or module:Class."""
+  tokenizer: str = setting("")
+  """A hub name, a model's or a run's folder, or 'builtin', which is made from the
+  environment's words. Empty means the model's own, or 'builtin' if it has none."""
+  dtype: str = setting("auto", choices=("auto", "float32", "bfloat16"))
+  """The compute precision; 'auto' picks the faster. Master weights stay in float32."""
+  random_weights: bool = setting(False)
+  """Train from scratch: take only the architecture from model.name."""
+  lora_rank: int = setting(0, least=0)
+  """The rank of the LoRA adapters; 0 for no LoRA."""
+  lora_alpha: float = setting(16.0, above=0)
+  """LoRA's alpha. An adapter's output is scaled by lora_alpha / lora_rank."""
+  frozen_layers: int = setting(0, least=0)
+  """The number of lowest layers that are frozen, together with the embedding."""
+  remat: bool = setting(False)
+  """Gradient checkpointing: save memory by recomputing activations for the gradient."""
+  fused_attention: bool = setting(True)
+  """Flash attention in bfloat16: cuDNN's kernel on an NVIDIA GPU, splash on a TPU."""
+  width: int = setting(64, least=1)
+  """The tiny model's hidden size."""
+  layers: int = setting(2, least=1)
+  """The tiny model's number of layers."""
+  heads: int = setting(4, least=1)
+  """The tiny model's number of attention heads."""
+  kv_heads: int = setting(2, least=1)
+  """The tiny model's number of key-value heads."""
+  max_positions: int = setting(4096, least=1)
+  """The tiny model's maximum context length, in tokens."""
+  image_size: int = setting(0, least=0, most=4096)
+  """The side of the tiny model's input images, in pixels; 0 for no image encoder."""
+  patch_size: int = setting(4, least=1)
+  """The side of a patch in the tiny model's image encoder, in pixels."""
+  image_tokens: int = setting(1, least=1)
+  """The number of tokens per image in the tiny model. It must be a square."""
+  vision_layers: int = setting(1, least=0)
+  """The number of layers in the tiny model's image encoder."""

@@ -1,42 +1,41 @@
 """The `optim` flags."""
 
-import dataclasses
-
-from arl_jax.config.base import Settings, setting
+from arl_jax.config.base import Settings, section, setting
 from arl_jax.errors import UsageError
 
 OPTIMIZERS = ("adamw", "muon", "sgd")
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@section("optim.")
 class OptimizerConfig(Settings):
-  """How a gradient changes the weights.
+  """The optimizer and the learning-rate schedule.
 
   The schedule counts training steps and has a length of its own, so that extending a
   run does not change the rates that it has already used.
   """
 
-  prefix = "optim."
-
-  name: str = setting(
-    "adamw",
-    "The optimizer. Muon takes the layers' matrices, and leaves the rest to AdamW.",
-    choices=OPTIMIZERS,
-  )
-  learning_rate: float = setting(1e-5, "The peak learning rate.", least=0)
-  schedule: str = setting(
-    "constant", "The decay after warm-up.", choices=("constant", "linear", "cosine")
-  )
-  warmup_steps: int = setting(0, "Steps in which the rate rises from 0.", least=0)
-  decay_steps: int = setting(0, "Steps of decay after the warm-up.", least=0)
-  final_fraction: float = setting(
-    0.0, "The share of the peak rate that is left after the decay.", least=0, most=1
-  )
-  b1: float = setting(0.9, "Adam's decay of the mean.", least=0, most=0.999999)
-  b2: float = setting(0.999, "Adam's decay of the square.", least=0, most=0.999999)
-  eps: float = setting(1e-8, "Adam's epsilon.", above=0)
-  weight_decay: float = setting(0.0, "Decoupled, on every trained weight.", least=0)
-  clip_norm: float = setting(1.0, "The largest gradient norm; 0 for any.", least=0)
+  name: str = setting("adamw", choices=OPTIMIZERS)
+  """The optimizer. Muon updates the layers' matrices, and leaves the rest to AdamW."""
+  learning_rate: float = setting(1e-5, least=0)
+  """The peak learning rate."""
+  schedule: str = setting("constant", choices=("constant", "linear", "cosine"))
+  """The learning-rate schedule after the warmup."""
+  warmup_steps: int = setting(0, least=0)
+  """The number of warmup steps, in which the learning rate rises from 0."""
+  decay_steps: int = setting(0, least=0)
+  """The number of steps of learning-rate decay after the warmup."""
+  final_fraction: float = setting(0.0, least=0, most=1)
+  """The learning rate after the decay, as a fraction of the peak."""
+  b1: float = setting(0.9, least=0, most=0.999999)
+  """Adam's beta1, the decay of the first moment."""
+  b2: float = setting(0.999, least=0, most=0.999999)
+  """Adam's beta2, the decay of the second moment."""
+  eps: float = setting(1e-8, above=0)
+  """Adam's epsilon."""
+  weight_decay: float = setting(0.0, least=0)
+  """Decoupled weight decay, applied to every trained weight."""
+  clip_norm: float = setting(1.0, least=0)
+  """Gradient clipping: the maximum gradient norm; 0 for no clipping."""
 
   def __post_init__(self) -> None:
     super().__post_init__()

@@ -1,12 +1,13 @@
 """The one config. Each field is a YAML key and a dotted flag."""
 
 import dataclasses
+import operator
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from arl_jax.config.agent import AgentConfig
 from arl_jax.config.algorithm import Algorithm
-from arl_jax.config.base import Settings, setting
+from arl_jax.config.base import Settings, section, setting
 from arl_jax.config.data import DataConfig, DemosConfig, TasksConfig
 from arl_jax.config.env import EnvConfig, PerturbConfig, RewardConfig
 from arl_jax.config.features import (
@@ -30,7 +31,7 @@ from arl_jax.config.run import (
 )
 from arl_jax.errors import UsageError
 
-# These see only whole returns, or compare returns from one and the same state.
+# Estimators that see only whole returns, or compare returns from the same state.
 _BLIND_TO_PROGRESS = (
   "reinforce",
   "rloo",
@@ -42,15 +43,16 @@ _BLIND_TO_PROGRESS = (
 )
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@section("")
 class Config(Settings):
   """Everything about a run."""
 
-  workdir: str = setting("", "The run's folder.")
-  seed: int = setting(0, "Of the weights and all episodes.", least=0, most=MAX_SEED)
-  seeds: int = setting(
-    1, "Trains so many seeds at once, from `seed` on.", least=1, most=1024
-  )
+  workdir: str = setting("")
+  """The run's output folder. Training in the same folder again resumes the run."""
+  seed: int = setting(0, least=0, most=MAX_SEED)
+  """The random seed of the initial weights and of all episodes."""
+  seeds: int = setting(1, least=1, most=1024)
+  """The number of seeds that are trained at once, counting up from `seed`."""
   model: ModelConfig = dataclasses.field(default_factory=ModelConfig)
   env: EnvConfig = dataclasses.field(default_factory=EnvConfig)
   tasks: TasksConfig = dataclasses.field(default_factory=TasksConfig)
@@ -99,38 +101,38 @@ class Config(Settings):
       raise UsageError(f"{algo.loss} learns from examples. Name a file in --data.path.")
     if algo.is_offline and (self.demos.steps or self.curriculum != CurriculumConfig()):
       raise UsageError(
-        f"{algo.loss} plays nothing, so it takes neither demos.steps nor a curriculum. "
-        "Leave those out, or set --demos.steps=0."
+        f"{algo.loss} has no rollouts, so it takes neither demos.steps nor a "
+        "curriculum. Leave those flags out, or set --demos.steps=0."
       )
     if algo.is_offline and self.train.hooks:
       raise UsageError(
-        f"{algo.loss} plays nothing, and calls no train.hooks. Leave them out."
+        f"{algo.loss} has no rollouts, and calls no train.hooks. Leave them out."
       )
     if data.expert_episodes and algo.loss != "sft":
       raise UsageError("data.expert_episodes is for --algo.name=sft.")
     if data.path and not algo.is_offline:
       raise UsageError(
         f"{algo.name} plays an environment, and reads no data.path. Give a hosted "
-        "one's tasks in --tasks.path, or choose an offline stage, such as "
+        "environment's tasks in --tasks.path, or choose an offline stage, such as "
         "--algo.name=sft."
       )
 
   @property
   def aux_models(self) -> dict[str, str]:
-    """The other models that a step consults, by role."""
+    """The names of the auxiliary models that a training step needs, by role."""
     return self.algo.aux_models | ({} if self.algo.is_offline else self.test_aux_models)
 
   @property
   def test_aux_models(self) -> dict[str, str]:
-    """Those that a test episode needs."""
+    """The names of the auxiliary models that evaluation needs, by role."""
     named = self.algo.aux_models | {"teacher": "", "opponent": self.opponent.model}
     return {role: name for role, name in named.items() if name}
 
 
-def _leaves(section: Any) -> Iterator[tuple[str, dataclasses.Field[Any]]]:
-  for field in dataclasses.fields(section):
+def _leaves(settings: Any) -> Iterator[tuple[str, dataclasses.Field[Any]]]:
+  for field in dataclasses.fields(settings):
     if field.metadata:
-      yield section.prefix + field.name, field
+      yield settings.prefix + field.name, field
     else:
       yield from _leaves(field.type)
 
@@ -145,19 +147,15 @@ SECTIONS: dict[str, Any] = {
 
 def flatten(config: Config) -> dict[str, Any]:
   """The config's values by dotted name."""
-  values = {}
-  for name in FIELDS:
-    section, _, field = name.rpartition(".")
-    values[name] = getattr(getattr(config, section) if section else config, field)
-  return values
+  return {name: operator.attrgetter(name)(config) for name in FIELDS}
 
 
 def nest(values: Mapping[str, Any]) -> dict[str, Any]:
   """Values by dotted name, as a dict of sections."""
   nested: dict[str, Any] = {}
   for name, value in values.items():
-    section, _, field = name.rpartition(".")
-    (nested.setdefault(section, {}) if section else nested)[field] = value
+    group, _, field = name.rpartition(".")
+    (nested.setdefault(group, {}) if group else nested)[field] = value
   return nested
 
 

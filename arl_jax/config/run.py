@@ -3,21 +3,22 @@
 import dataclasses
 
 from arl_jax._utils import imports
-from arl_jax.config.base import Settings, setting
+from arl_jax.config.base import Settings, section, setting
 from arl_jax.errors import UsageError
 
 MAX_SEED = 2**32 - 1
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@section("mesh.")
 class MeshConfig(Settings):
-  """How the work is split over devices. One axis may be -1, for all that are left."""
+  """Sharding over devices. One axis may be -1, which takes all remaining devices."""
 
-  prefix = "mesh."
-
-  data: int = setting(1, "Splits the batch.", least=-1)
-  fsdp: int = setting(1, "Splits the batch, weights and optimizer state.", least=-1)
-  tensor: int = setting(1, "Splits heads, MLP and vocabulary.", least=-1)
+  data: int = setting(1, least=-1)
+  """Data parallelism: the number of devices that split the batch."""
+  fsdp: int = setting(1, least=-1)
+  """FSDP: the number of devices that split the batch, weights and optimizer state."""
+  tensor: int = setting(1, least=-1)
+  """Tensor parallelism: the number of devices that split heads, MLP and vocabulary."""
 
   def __post_init__(self) -> None:
     super().__post_init__()
@@ -29,20 +30,22 @@ class MeshConfig(Settings):
 
   @property
   def devices(self) -> int:
-    """The fewest that it takes."""
+    """The fewest devices that the mesh needs."""
     return abs(self.data * self.fsdp * self.tensor)
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@section("hosts.")
 class HostsConfig(Settings):
   """How the processes of a run on many hosts find each other."""
 
-  prefix = "hosts."
-
-  auto: bool = setting(False, "Take the three below from the TPU VM, or from Slurm.")
-  coordinator: str = setting("", "host:port of process 0.")
-  count: int = setting(1, "The number of processes.", least=1)
-  index: int = setting(0, "This process's number, from 0.", least=0)
+  auto: bool = setting(False)
+  """Take hosts.coordinator, hosts.count and hosts.index from the TPU VM or Slurm."""
+  coordinator: str = setting("")
+  """The address of process 0, as host:port."""
+  count: int = setting(1, least=1)
+  """The number of processes (the world size)."""
+  index: int = setting(0, least=0)
+  """The rank of this process, counting from 0."""
 
   def __post_init__(self) -> None:
     super().__post_init__()
@@ -52,34 +55,27 @@ class HostsConfig(Settings):
       raise UsageError("hosts.count needs --hosts.coordinator=HOST:PORT, of process 0.")
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@section("train.")
 class TrainConfig(Settings):
   """The run's length, saving and logging. A resumed run may change all but `hooks`."""
 
-  prefix = "train."
-
-  steps: int = setting(100, "The step at which the run ends.", least=0, most=2**31 - 1)
-  checkpoint_every: int = setting(
-    50, "Steps between checkpoints; 0 saves only at the end.", least=0
-  )
-  keep_checkpoints: int = setting(2, "How many to keep, beside the best.", least=1)
-  episodes_every: int = setting(
-    50, "Steps between storing a group and printing an episode; 0 for never.", least=0
-  )
-  microbatch_tokens: int = setting(
-    0,
-    "Tokens that a device handles at once in the update. 0 means 512 on a CPU, and "
-    "4096 on an accelerator.",
-    least=0,
-  )
-  compilation_cache: str = setting(
-    "~/.cache/arl_jax",
-    "Where compiled programs are kept, unless JAX has a cache set; empty for nowhere.",
-  )
-  hooks: tuple[str, ...] = setting(
-    (), "Your own subclasses of arl_jax.StepHook, as module:Class, with commas between."
-  )
-  wandb_project: str = setting("", "Also logs to this project of Weights & Biases.")
+  steps: int = setting(100, least=0, most=2**31 - 1)
+  """The total number of training steps. An RL step is one rollout and its updates."""
+  checkpoint_every: int = setting(50, least=0)
+  """The number of steps between checkpoints; 0 saves only at the end."""
+  keep_checkpoints: int = setting(2, least=1)
+  """The number of latest checkpoints to keep, in addition to the best checkpoint."""
+  episodes_every: int = setting(50, least=0)
+  """Store a group of episodes, and print one, every this many steps; 0 for never."""
+  microbatch_tokens: int = setting(0, least=0)
+  """Gradient accumulation: the micro-batch size, in tokens per device. Lower it if the
+  update runs out of memory. 0 means 512 on a CPU, and 4096 on an accelerator."""
+  compilation_cache: str = setting("~/.cache/arl_jax")
+  """The folder for JAX's compilation cache, unless JAX has one set; empty for none."""
+  hooks: tuple[str, ...] = setting(())
+  """Your own subclasses of arl_jax.StepHook, as comma-separated module:Class names."""
+  wandb_project: str = setting("")
+  """A Weights & Biases project to log the metrics to as well."""
 
   def __post_init__(self) -> None:
     super().__post_init__()
@@ -87,26 +83,23 @@ class TrainConfig(Settings):
     object.__setattr__(self, "hooks", tuple(names))
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@section("eval.")
 class EvalConfig(Settings):
-  """What `eval` plays, and which weights it and `export` take."""
+  """Evaluation, and the checkpoint that `eval` and `export` load."""
 
-  prefix = "eval."
-
-  episodes: int = setting(
-    512, "The tasks that are played; a hosted environment may have fewer.", least=1
-  )
-  every: int = setting(0, "Steps between evaluations in training; 0 for none.", least=0)
-  seed: int = setting(0, "Of the tasks and the sampling.", least=0, most=MAX_SEED)
-  samples: int = setting(1, "The times that each task is played.", least=1, most=4096)
-  choose: str = setting(
-    "all",
-    "Which of those count: all, the one with the highest return, or one with the "
-    "commonest answer.",
-    choices=("all", "best", "vote"),
-  )
-  checkpoint: str = setting("latest", "'latest', 'best' or a step; for export too.")
-  member: int = setting(0, "Which of many seeds `export` takes, from 0.", least=0)
-  play: bool = setting(
-    False, "After an offline stage, play the environment, not the held-out examples."
-  )
+  episodes: int = setting(512, least=1)
+  """The number of tasks to evaluate on. A hosted environment may have fewer."""
+  every: int = setting(0, least=0)
+  """The number of training steps between evaluations; 0 for no evaluation."""
+  seed: int = setting(0, least=0, most=MAX_SEED)
+  """The random seed of the evaluation's tasks and sampling."""
+  samples: int = setting(1, least=1, most=4096)
+  """The number of episodes sampled per task, as for pass@k."""
+  choose: str = setting("all", choices=("all", "best", "vote"))
+  """Which of a task's samples count: all, best-of-n by return, or a majority vote."""
+  checkpoint: str = setting("latest")
+  """The checkpoint for `eval` and `export`: 'latest', 'best' or a step number."""
+  member: int = setting(0, least=0)
+  """The seed that `export` takes from a run with several seeds, counting from 0."""
+  play: bool = setting(False)
+  """After an offline stage, evaluate in the environment, not on held-out examples."""

@@ -17,11 +17,11 @@ from arl_jax.config.root import FIELDS, SECTIONS, Config, unflatten
 from arl_jax.errors import UsageError, located, unknown
 
 FORMAT_VERSION = 1
-"""Of run folders: their config, metrics, checkpoints and episodes."""
+"""The format version of a run folder's config, metrics, checkpoints and episodes."""
 
 OPTIONS, COLUMNS = "env.options", "tasks.columns"
 ENTRIES = (f"{OPTIONS}.", f"{COLUMNS}.")
-"""What the name of one entry of those two begins with."""
+"""The prefixes of flags that set a single entry of those two dicts."""
 
 _PACKAGE = pathlib.Path(__file__).parents[1]
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True}
@@ -84,9 +84,8 @@ def read(source: bytes, where: str) -> dict[str, Any]:
   with located(where):
     top = yaml_text.entries(root)
     top.pop("versions", None)
-    if (stamp := top.pop("format_version", None)) and stamp.value != str(
-      FORMAT_VERSION
-    ):
+    stamp = top.pop("format_version", None)
+    if stamp and stamp.value != str(FORMAT_VERSION):
       raise UsageError(
         f"Its format is version {stamp.value}; this arl_jax reads {FORMAT_VERSION}. "
         "Upgrade arl_jax."
@@ -145,7 +144,7 @@ def _convert(raw: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _by_name(value: Any) -> Any:
-  """With `module:name` in the place of each function, so that a run can store it."""
+  """Replaces each function by its `module:name`, so that a run can store the value."""
   if isinstance(value, dict):
     return {key: _by_name(item) for key, item in value.items()}
   if isinstance(value, list | tuple):
