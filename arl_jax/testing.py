@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from arl_jax import envs
-from arl_jax.envs.base import TextEnv
+from arl_jax.envs.base import TextEnv, layout
 from arl_jax.envs.scripted import QUICK
 from arl_jax.errors import ContractError, first_line
 from arl_jax.hosted import checks
@@ -91,7 +91,7 @@ def check_env(
     name_or_env: A registered name, `module:Class`, or an instance.
     tokenizers: Hub names, folders or transformers tokenizers to check the text under,
       beside the built-in one.
-    tasks: For a hosted environment that generates none.
+    tasks: The tasks to play, for a hosted environment that generates none.
 
   Raises:
     ContractError: With the first reason found.
@@ -137,10 +137,6 @@ def _blame(what: str) -> Iterator[None]:
     raise ContractError(f"{what}: {cause}") from error
 
 
-def _layout(tree: Any) -> Any:
-  return jax.tree.map(lambda x: f"{x.dtype}{list(x.shape)}", tree)
-
-
 def _check_layouts(env: TextEnv) -> None:
   """Traces each method alone, so that a failure names it."""
   key, params = jax.random.key(0), env.default_params
@@ -150,7 +146,7 @@ def _check_layouts(env: TextEnv) -> None:
       return jax.eval_shape(lambda *xs: getattr(env, method)(*xs), *args, params)
 
   def same(what: str, got: Any, wanted: Any) -> None:
-    got, wanted = _layout(got), _layout(wanted)
+    got, wanted = layout(got), layout(wanted)
     _require(got == wanted, f"The shape or dtype of {what} is {got}, not {wanted}.")
 
   action, observation = (
@@ -315,10 +311,8 @@ def _check_slots(env: TextEnv, episodes: _Episode) -> None:
   book = env.script.phrasebook
   for observations in (episodes.task, episodes.opening, episodes.turns.observation):
     for ids in observations.reshape(-1, book.size):
-      if ids.min() < 0 or ids.max() >= len(book.phrases):
-        raise ContractError(
-          "An observation has unknown phrase ids. Make it with say()."
-        )
+      known = (ids >= 0) & (ids < len(book.phrases))
+      _require(known, "An observation has unknown phrase ids. Make it with say().")
       if OUT_OF_RANGE in ids:
         raise ContractError(
           f"A slot got a value out of range, shown as ? in {book.read(ids)!r}."
@@ -354,13 +348,12 @@ def _check_tokens(env: TextEnv, tokenizer: Any, episodes: _Episode) -> None:
   replies = np.unique(np.concatenate(episodes.turns.observation), axis=0)
   replies = np.random.default_rng(0).permutation(replies)[:_MAX_TEXTS]
 
+  @jax.jit(compiler_options=QUICK)
   def write(*phrases: jax.Array) -> list[Any]:
     writers = (binding.prefix, binding.opening, binding.observation)
     return [jax.vmap(f)(x) for f, x in zip(writers, phrases, strict=True)]
 
-  spans = jax.jit(write, compiler_options=QUICK)(
-    episodes.task, episodes.opening, replies
-  )
+  spans = write(episodes.task, episodes.opening, replies)
   prefixes, openings, observations = (
     [ids[:length].tolist() for ids, length in zip(*span, strict=True)]
     for span in jax.device_get(spans)

@@ -1,4 +1,4 @@
-"""Environments by name, and the parts to write a compiled one."""
+"""Environments by name, and the building blocks of compiled environments."""
 
 from arl_jax.envs.base import EnvParams, Outcome, Scene, TextEnv
 from arl_jax.envs.calculator import Calculator

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 from flax import struct
 from gymnax.environments import environment, spaces
 
@@ -18,7 +19,7 @@ from arl_jax.trajectory import Ending
 
 MAX_TURNS = 10_000
 _MAX_DRAWS = 10_000
-# Reward components that this class, the shaping and the learner add.
+# Reserved reward components, which `TextEnv`, reward shaping and other features add.
 _TAKEN = {
   *("invalid", "kl", "cost", "overlong", "reward_model", "process_reward_model"),
   *("efficiency", "valid_action", "step_cost", "token_cost", "tool_cost", "progress"),
@@ -28,12 +29,12 @@ _TAKEN = {
 
 @struct.dataclass
 class EnvParams(environment.EnvParams):
-  """What may change without compiling again. Subclass it to hold arrays.
+  """Parameters that can change without recompiling. Subclass this to add arrays.
 
   Attributes:
     max_steps_in_episode: Ends episodes sooner, if below the environment's `max_turns`.
     test: Whether `reset` draws from the held-out tasks.
-    difficulty: Of the tasks that `reset` draws, from 1 to the environment's own.
+    difficulty: The level that `reset` draws at, from 1 to `TextEnv.difficulty`.
   """
 
   max_steps_in_episode: int = MAX_TURNS
@@ -43,7 +44,7 @@ class EnvParams(environment.EnvParams):
 
 @struct.dataclass
 class EnvState(environment.EnvState):
-  """One episode.
+  """The state of one episode.
 
   Attributes:
     world: The environment's own state, any tree of arrays.
@@ -65,10 +66,10 @@ class Outcome(NamedTuple):
     success: Whether the task is solved, which ends the episode.
     failure: Whether the task is lost, which ends the episode.
     reward: A number, or named components. By default 1 for success and otherwise 0.
-      With seats, a number goes to all, and a `[seats]` array has each one's own.
+      With seats, a number goes to every seat, and a `[seats]` array is per seat.
     valid: False for a well-formed command that makes no sense here; it is penalised
       as text that does not parse is.
-    unsafe: Whether the action was unsafe, which ends the episode, and is no success.
+    unsafe: Whether the action was unsafe, which ends the episode without success.
     costs: What the action spent, by name, for `algo.cost` to hold under a budget.
   """
 
@@ -86,9 +87,9 @@ class Scene(NamedTuple):
   """What kind of turn comes next.
 
   Attributes:
-    seat: Who plays it, and is shown the last reply.
-    closes: Whether it begins a fresh context, which has the task and the last turn.
-    asks: Whether it asks for a thought, of an agent that thinks only when asked.
+    seat: The agent that plays the turn, and is shown the last reply.
+    closes: Whether the turn starts a fresh context, with the task and the last turn.
+    asks: Whether the turn asks for a thought, for `agent.thinks=asked`.
   """
 
   seat: Any = 0
@@ -104,19 +105,13 @@ class TextEnv(environment.Environment, abc.ABC):
   turns, keeps a finished episode finished, and holds out test tasks.
 
   Attributes:
-    script: All the environment's text.
-    max_turns: The most turns in an episode.
-    test_share: The share of tasks that are held out for testing.
-    invalid_penalty: What an invalid action costs.
-    difficulty: The level of its tasks. A curriculum also asks for those below.
-    tools: The names of the commands that call a tool.
-    members: The names of the environments in it, if it is a mixture.
-    token_cost: What the rollout takes from the reward for each sampled token.
-    call_costs: The costs that mark a command as a call, and so as no answer.
-    seats: The roles, if several agents play. `scene` says whose turn it is.
-    contexts: The equal parts of `max_turns` that `Scene.closes` cuts an episode into.
-    legend: Says how to read what `render` draws.
-    proposal: The command by which a model sets a task, for `propose`.
+    script: All the environment's text. `__init__` stores its other arguments by name.
+    members: The names of a mixture's environments; otherwise empty.
+    token_cost: The length penalty that the rollout applies for each sampled token.
+    call_costs: The costs that mark a command as a tool call, and so not as an answer.
+    contexts: The number of equal parts that `Scene.closes` cuts `max_turns` into.
+    legend: Text that explains the images that `render` draws.
+    proposal: The command with which a model proposes a task, for `propose`.
   """
 
   members: tuple[str, ...] = ()
@@ -154,9 +149,9 @@ class TextEnv(environment.Environment, abc.ABC):
       max_turns: The episode ends after this many, valid or not.
       opening: Text after the task that differs within a group, filled in by `begin`.
       invalid_penalty: Taken from the reward for each invalid action.
-      test_share: With 0, evaluation plays fresh draws of the training tasks.
-      difficulty: `start` must draw a task of level `params.difficulty`, from 1 to this.
-      tools: The commands that count as tool calls, and that perturbations act on.
+      test_share: The share of tasks held out. With 0, evaluation draws training tasks.
+      difficulty: The top level. `start` must draw at `params.difficulty`, from 1 to it.
+      tools: The names of the commands that are tool calls, which perturbations act on.
       seats: A name for each of several agents. All see the task. Whoever moves first
         sees the opening, and each reply goes to whoever moves next.
     """
@@ -199,7 +194,7 @@ class TextEnv(environment.Environment, abc.ABC):
     return None
 
   def allows(self, world: Any, command: Command, params: Any) -> jax.Array:
-    """Whether a command is one that `legal` leaves, for `act` to use as `valid`."""
+    """Whether `legal` allows a command, for `act` to use as `Outcome.valid`."""
     return self.script.grammar.allows(self.legal(world, params) or {}, command)
 
   def progress(self, world: Any, params: Any) -> jax.Array:
@@ -214,7 +209,7 @@ class TextEnv(environment.Environment, abc.ABC):
 
     Args:
       seen: The task with any opening, and then each reply.
-      said: The commands so far, one fewer.
+      said: The commands so far, one fewer than `seen`.
     """
     raise UsageError(
       f"{type(self).__name__} has no expert. Give it a method expert(seen, said), or "
@@ -230,7 +225,7 @@ class TextEnv(environment.Environment, abc.ABC):
     return Scene()
 
   def winners(self, world: Any) -> Any:
-    """For each seat or for all, whether an ending in success is a success for it."""
+    """Which seats won an episode that ended in success: a bool each, or one for all."""
     return True
 
   def opponent(self, key: jax.Array, world: Any, params: Any) -> jax.Array:
@@ -248,7 +243,7 @@ class TextEnv(environment.Environment, abc.ABC):
     )
 
   def propose(self, values: Any, params: Any) -> tuple[Any, Mapping[str, Any], Any]:
-    """As `start`, from the slots of a `proposal`; and whether that is a sound task."""
+    """Like `start`, from a `proposal`'s slots, plus whether the task is valid."""
     raise NotImplementedError
 
   def store(self, world: Any) -> jax.Array | None:
@@ -256,7 +251,7 @@ class TextEnv(environment.Environment, abc.ABC):
     return None
 
   def with_store(self, world: Any, store: jax.Array | None) -> Any:
-    """The world, with what `store` gave in place of its own."""
+    """The world, with its store replaced by a result of the method `store`."""
     return world
 
   def say(self, reply: str, /, **values: Any) -> jax.Array:
@@ -264,7 +259,7 @@ class TextEnv(environment.Environment, abc.ABC):
     return self.script.phrasebook.write(reply, values)
 
   def text(self, observation: jax.typing.ArrayLike) -> str:
-    """An observation as people read it."""
+    """An observation's text."""
     return self.script.phrasebook.read(observation)
 
   @property
@@ -295,7 +290,7 @@ class TextEnv(environment.Environment, abc.ABC):
     return jax.lax.while_loop(misplaced, lambda drawn: draw(drawn[0]), nothing)[1:]
 
   def task_hash(self, world: Any) -> jax.Array:
-    """What identifies the task that starts in this world, and decides its split."""
+    """A hash that identifies the task in a starting world, and decides its split."""
     return hashing.of_tree(world)
 
   def member(self, state: EnvState) -> jax.Array:
@@ -307,13 +302,13 @@ class TextEnv(environment.Environment, abc.ABC):
     return jnp.array([command.chosen[name] for name in self.tools], bool).any()
 
   def is_test_task(self, task: jax.Array) -> jax.Array:
-    """Whether a task's hash puts it among the held-out ones."""
+    """Whether a task's hash puts the task in the held-out split."""
     return task < jnp.uint32(int(self.test_share * 2**32))
 
   def begin_env(
     self, key: jax.Array, state: EnvState, params: Any
   ) -> tuple[jax.Array, EnvState]:
-    """Follows `reset_env`, with a key of the episode's own. Returns the opening."""
+    """Starts one episode after `reset_env`, with its own key. Returns the opening."""
     world, values = self.begin(key, state.world, params)
     opening = jnp.zeros(self.script.phrasebook.size, jnp.int32)
     if self.script.has_opening:
@@ -326,7 +321,7 @@ class TextEnv(environment.Environment, abc.ABC):
     """Plays one turn. `action` is `[n]` int32: bytes, padded with -1.
 
     The info has `rewards` and `costs` by name, and whether the action was `valid`.
-    With seats, a reward is `[seats]`, or else a number for the one that moved.
+    With seats, a reward is `[seats]`, or else a number for the seat that moved.
     """
     command, parsed = self.script.grammar.parse(action)
     outcome = self.act(key, state.world, command, params)
@@ -337,28 +332,14 @@ class TextEnv(environment.Environment, abc.ABC):
       for flag in (outcome.success, outcome.failure, outcome.valid, outcome.unsafe)
     )
     time = state.time + running
+    out_of_turns = time >= jnp.minimum(params.max_steps_in_episode, self.max_turns)
+    endings = [Ending.UNSAFE_ACTION, Ending.SUCCESS, Ending.FAILURE, Ending.TURN_LIMIT]
     ending = jnp.select(
-      [
-        ~running,
-        unsafe,
-        success,
-        failure,
-        time >= jnp.minimum(params.max_steps_in_episode, self.max_turns),
-      ],
-      [
-        state.ending,
-        Ending.UNSAFE_ACTION,
-        Ending.SUCCESS,
-        Ending.FAILURE,
-        Ending.TURN_LIMIT,
-      ],
+      [~running, unsafe, success, failure, out_of_turns],
+      [state.ending, *endings],
       Ending.RUNNING,
     ).astype(jnp.int32)
-    world = jax.tree.map(
-      lambda new, old: jnp.where(acted, new, old),
-      _like(state.world, outcome.world),
-      state.world,
-    )
+    world = optax.tree.where(acted, _like(state.world, outcome.world), state.world)
     calls = {"tool_calls": self.calls_tool(command)} if self.tools else {}
     rewards, costs = (
       {name: jnp.where(acted, jnp.float32(x), 0.0) for name, x in amounts.items()}
@@ -412,9 +393,8 @@ def total(rewards: Mapping[str, jax.Array], mover: Any = 0) -> jax.Array:
 
 def _components(outcome: Outcome) -> Mapping[str, Any]:
   if outcome.reward is None:
-    return {
-      "success": jnp.logical_and(outcome.success, jnp.logical_not(outcome.unsafe))
-    }
+    safe = jnp.logical_not(outcome.unsafe)
+    return {"success": jnp.logical_and(outcome.success, safe)}
   if not isinstance(outcome.reward, Mapping):
     return {"task": outcome.reward}
   for name in _TAKEN.intersection(outcome.reward):
@@ -422,12 +402,13 @@ def _components(outcome: Outcome) -> Mapping[str, Any]:
   return outcome.reward
 
 
+def layout(tree: Any) -> Any:
+  """Each array's dtype and shape as text, such as `int32[3]`."""
+  return jax.tree.map(lambda x: f"{jnp.result_type(x)}{list(jnp.shape(x))}", tree)
+
+
 def _like(old: Any, new: Any) -> Any:
   """`new` as arrays, which must have the layout of `old`."""
-
-  def layout(tree: Any) -> Any:
-    return jax.tree.map(lambda x: f"{jnp.result_type(x)}{list(jnp.shape(x))}", tree)
-
   if jax.tree.flatten(layout(old)) != jax.tree.flatten(layout(new)):
     raise UsageError(
       f"The world changed from {layout(old)} to {layout(new)}. Return the same "

@@ -40,16 +40,14 @@ class Calculator(TextEnv):
     test_share: float = 0.2,
     tools: bool = True,
   ):
-    """Sets the difficulty.
+    """Declares the environment.
 
     Args:
       difficulty: The factors' digits: 1 for 2 x 1, 2 for 2 x 2, and 3 for 3 x 2.
-      easy_share: The chance that the second number is 1 or 10.
-      price: Taken from the reward for each call.
-      error_rate: The chance that a call fails.
-      max_turns: The most turns in an episode.
-      test_share: The share of questions that are held out.
-      tools: Without them there is one turn, and the agent must work the answer out.
+      easy_share: The probability that the second number is 1 or 10.
+      price: The penalty for each tool call.
+      error_rate: The probability that a tool call fails.
+      tools: If false there is one turn, and the agent must work the answer out.
     """
     check_range("difficulty", difficulty, 1, len(_FACTORS))
     check_range("easy_share", easy_share, 0, 1)
@@ -84,15 +82,14 @@ class Calculator(TextEnv):
     keys = jax.random.split(key, 3)
     low, high = jnp.array(_FACTORS)[params.difficulty - 1]
     a, b = jax.random.randint(keys[0], (2,), low, high + 1)
-    easy, divides = jax.random.uniform(keys[1], (2,)) < jnp.array(
-      [self.easy_share, 0.5]
-    )
+    chances = jnp.array([self.easy_share, 0.5])
+    easy, divides = jax.random.uniform(keys[1], (2,)) < chances
     b = jnp.where(easy, jax.random.choice(keys[2], jnp.array(_EASY)), b)
     world = Sum(jnp.where(divides, a * b, a), divides, b)
     return world, {"a": world.left, "op": divides, "b": b}
 
   def task_hash(self, world: Sum) -> jax.Array:
-    """Questions about the same two factors give each other away, so they are one."""
+    """Questions with the same two factors share a split, as one leaks the other."""
     factor = jnp.where(world.divides, _value(world), world.left)
     return hashing.of_tree(jnp.sort(jnp.array([factor, world.right])))
 

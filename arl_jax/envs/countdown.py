@@ -21,7 +21,7 @@ _MAX_STEPS = 5
 
 
 class Puzzle(NamedTuple):
-  """Numbers are kept in falling order, and 0 stands for none.
+  """A puzzle, with its numbers in descending order and padded with 0.
 
   Attributes:
     given: `[difficulty + 1]` int32.
@@ -44,13 +44,9 @@ class Countdown(TextEnv):
     attempts: int = 2,
     test_share: float = 0.2,
   ):
-    """Sets the difficulty.
+    """A puzzle has `difficulty + 1` numbers, each at most `largest`.
 
-    Args:
-      difficulty: The operations in a solution; there is one number more.
-      largest: The greatest given number.
-      attempts: The turns suffice for so many tries.
-      test_share: The share of puzzles that are held out.
+    The turn limit is enough for `attempts` whole tries.
     """
     check_range("difficulty", difficulty, 1, _MAX_STEPS)
     check_range("largest", largest, 5, 100)
@@ -111,10 +107,8 @@ class Countdown(TextEnv):
     target, sound = values["first"], jnp.array(True)
     for i in range(self.difficulty):
       result, possible = (x[steps["op"][i]] for x in _results(target, steps["n"][i]))
-      target, sound = (
-        jnp.where(i < count, result, target),
-        sound & (possible | (i >= count)),
-      )
+      target = jnp.where(i < count, result, target)
+      sound &= possible | (i >= count)
     numbers = steps["n"] * (jnp.arange(self.difficulty) < count)
     given = _falling(jnp.append(numbers, values["first"]))
     world = Puzzle(given, given, target)
@@ -153,7 +147,7 @@ class Countdown(TextEnv):
     return Outcome(world, reply, success=solved, valid=valid)
 
   def expert(self, seen: Sequence[str], said: Sequence[str]) -> str:
-    """The first step of a solution, by trying all."""
+    """The first step of a solution, by exhaustive search."""
     shown = re.findall(r"Make (\d+) from ([\d ]+)", " ".join(seen))[-1]
     a, b, *_ = numbers = tuple(map(int, shown[1].split()))
     return _solve(int(shown[0]), numbers) or f"{a} + {b}"
@@ -177,14 +171,10 @@ def _shown(world: Puzzle) -> dict[str, Any]:
 @functools.lru_cache(maxsize=2**16)
 def _solve(target: int, numbers: tuple[int, ...]) -> str | None:
   for i, j in itertools.combinations(range(len(numbers)), 2):
-    a, b, rest = (
-      numbers[i],
-      numbers[j],
-      numbers[:i] + numbers[i + 1 : j] + numbers[j + 1 :],
-    )
-    for sign, n in zip(
-      _SIGNS, (a + b, a - b, a * b, 0 if a % b else a // b), strict=True
-    ):
+    a, b = numbers[i], numbers[j]
+    rest = numbers[:i] + numbers[i + 1 : j] + numbers[j + 1 :]
+    results = a + b, a - b, a * b, 0 if a % b else a // b
+    for sign, n in zip(_SIGNS, results, strict=True):
       left = tuple(sorted((n, *rest), reverse=True))
       if 0 < n <= _LIMIT and (left == (target,) or _solve(target, left)):
         return f"{a} {sign} {b}"

@@ -43,20 +43,14 @@ class Crafting(TextEnv):
   def __init__(
     self, difficulty: int = 2, distractors: int = 2, test_share: float = 0.2
   ):
-    """Sets the difficulty.
-
-    Args:
-      difficulty: The recipes that the goal needs. n of them take 2n + 1 turns.
-      distractors: The recipes that it does not need.
-      test_share: The share of tasks that are held out.
-    """
+    """The goal needs `difficulty` recipes, and `distractors` others are shown too."""
     check_range("difficulty", difficulty, 1, len(_MADE))
     check_range("distractors", distractors, 0, len(_MADE) - difficulty)
     check_test_share(test_share)
     made, item = Words(*_MADE), Words(*_ITEMS)
     recipe = Template("{thing} needs {parts}.", thing=made, parts=Repeat(item, 2))
     book = Repeat(recipe, difficulty + distractors, least=1)
-    turns = 2 * difficulty + 1 + _SPARE_TURNS
+    turns = 2 * difficulty + 1 + _SPARE_TURNS  # n recipes take 2n + 1 turns.
     have = Repeat(item, turns, least=1)
     super().__init__(
       instructions="Get raw materials, and craft things. Crafting uses up the parts.",
@@ -73,7 +67,7 @@ class Crafting(TextEnv):
     self.distractors = distractors
 
   def start(self, key: jax.Array, params: Any) -> tuple[Workshop, dict[str, Any]]:
-    """Gives each recipe two raw parts, then hangs each needed one under an earlier."""
+    """Gives each recipe two raw parts, then links the needed recipes into a tree."""
     keys, count = jax.random.split(key, 4), len(_MADE)
     things = jax.random.permutation(keys[0], count)
     first = jax.random.randint(keys[1], (count,), 0, len(_RAW))
@@ -117,7 +111,7 @@ class Crafting(TextEnv):
     )
 
   def progress(self, world: Workshop, params: Any) -> jax.Array:
-    """The share of the shortest plan's steps that what is held saves."""
+    """The share of the shortest plan's steps that the inventory has already done."""
 
     def steps(have: jax.Array) -> jax.Array:
       def expand(_: Any, needed: jax.Array) -> jax.Array:
@@ -125,9 +119,8 @@ class Crafting(TextEnv):
         return wanted.at[world.recipes].add(missing[:, None])
 
       wanted = jnp.zeros_like(have).at[len(_RAW) + world.goal].set(1)
-      return (
-        (jax.lax.fori_loop(0, self.difficulty, expand, wanted) - have).clip(0).sum()
-      )
+      needed = jax.lax.fori_loop(0, self.difficulty, expand, wanted)
+      return (needed - have).clip(0).sum()
 
     return 1 - steps(world.have) / steps(0 * world.have)
 

@@ -1,6 +1,5 @@
-"""Any gymnax environment with discrete actions, as a text one."""
+"""Turns any gymnax environment with discrete actions into a text environment."""
 
-import string
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -12,7 +11,7 @@ from gymnax.environments import spaces
 from arl_jax.envs.base import EnvState, Outcome, TextEnv
 from arl_jax.errors import UsageError, unknown
 from arl_jax.text.grammar import Command
-from arl_jax.text.templates import Integer, Template, Words
+from arl_jax.text.templates import Integer, Template, Words, parse_fields
 from arl_jax.trajectory import Ending
 
 Reader = Callable[[jax.Array], Mapping[str, Any]]
@@ -45,17 +44,14 @@ class Gymnax(TextEnv):
     """Wraps the environment.
 
     Args:
-      env: Its name in gymnax, or itself.
+      env: A gymnax environment, or its name.
       template: Text with a field for each number of the observation, in order, which is
         shown times `scale`, rounded, and within `limit`. Or a `Template`, with `read`.
-      actions: A word for each.
+      actions: A word for each action.
       solved_at: An episode that ends with at least this return is a success.
-      instructions: The rules.
-      max_turns: By default, its own limit.
+      max_turns: By default, the gymnax environment's own limit.
       read: Fills a `Template` from an observation.
-      scale: See `template`.
-      limit: See `template`.
-      params: Changes to its default params, by name.
+      params: Changes to the gymnax environment's default params, by name.
     """
     if not hasattr(env, "step_env"):
       if env not in gymnax.registered_envs:
@@ -118,10 +114,7 @@ class Gymnax(TextEnv):
 
 
 def _numbers(text: str, size: int, scale: float, limit: int) -> tuple[Template, Reader]:
-  try:
-    names = [name for _, name, _, _ in string.Formatter().parse(text) if name]
-  except ValueError as error:
-    raise UsageError(f"Template {text!r}: {error}. Double a plain brace.") from None
+  names = [name for _, name in parse_fields(text) if name]
   if len(names) != size:
     raise UsageError(
       f"An observation has {size} numbers, and the template {len(names)} fields. Give "

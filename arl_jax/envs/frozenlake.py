@@ -44,17 +44,14 @@ class FrozenLake(TextEnv):
     test_share: float = 0.2,
     difficulty: int = 0,
   ):
-    """Sets the difficulty.
+    """Declares the environment.
 
     Args:
       size: The number of rows and of columns.
-      slippery: Whether a move goes ahead or to either side, each with chance 1/3.
-      hole_share: The chance that a cell is a hole.
-      max_turns: The most turns in an episode.
-      moves_per_turn: The most moves in a turn.
-      test_share: The share of maps that are held out.
-      difficulty: The moves to the goal. From `size - 1` on, which 0 means, it is any
-        cell at least that far.
+      slippery: Whether a move goes ahead or to either side, each with probability 1/3.
+      hole_share: The probability that a cell is a hole.
+      difficulty: The distance to the goal, in moves. The top level, `size - 1`, means
+        at least that far; 0 selects the top level.
     """
     check_range("size", size, 3, grid.MAX_SIZE)
     check_range("hole_share", hole_share, 0, 0.9)
@@ -97,7 +94,7 @@ class FrozenLake(TextEnv):
     return Outcome(lake, reply, success=_arrived(lake), failure=_fallen(lake))
 
   def progress(self, world: Lake, params: Any) -> jax.Array:
-    """Rises evenly as the way to the goal gets shorter."""
+    """Rises linearly as the path to the goal gets shorter."""
     cells = self.size * self.size
     moves = _distances(grid.at(world.goal, self.size), world.holes, cells)
     return 1 - moves[world.player[0], world.player[1]] / moves.max()
@@ -106,7 +103,7 @@ class FrozenLake(TextEnv):
     return grid.render(self._cells(world), _COLOURS)
 
   def expert(self, seen: Sequence[str], said: Sequence[str]) -> str:
-    """A shortest way; on slippery ice, the move most likely to get there in time."""
+    """A shortest path; on slippery ice, the move most likely to get there in time."""
     cells = grid.last_picture(seen)
     if self.slippery:
       return solvers.across_slippery_ice(cells, self.max_turns - len(said))
@@ -119,11 +116,8 @@ class FrozenLake(TextEnv):
     return lake._replace(player=jnp.clip(player, 0, self.size - 1))
 
   def _cells(self, lake: Lake) -> jax.Array:
-    layers = [
-      grid.at(lake.player, self.size),
-      grid.at(lake.goal, self.size),
-      lake.holes,
-    ]
+    player, goal = (grid.at(x, self.size) for x in (lake.player, lake.goal))
+    layers = [player, goal, lake.holes]
     return jnp.select(layers, [_SYMBOLS.index(symbol) for symbol in "PGH"])
 
 

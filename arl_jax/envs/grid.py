@@ -6,6 +6,7 @@ from typing import TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 from arl_jax.envs import masks
 from arl_jax.errors import check_range
@@ -51,7 +52,7 @@ def at(place: jax.Array, size: int) -> jax.Array:
 
 
 def pick(key: jax.Array, allowed: jax.Array) -> jax.Array:
-  """`[2]` int32, a place drawn evenly from the true ones of a square mask."""
+  """`[2]` int32, a place drawn uniformly from the true cells of a square mask."""
   return jnp.stack(jnp.divmod(masks.draw(key, allowed), len(allowed)))
 
 
@@ -77,6 +78,6 @@ def make_moves(
   def one(world: World, i: jax.Array) -> tuple[World, None]:
     moved = move(jax.random.fold_in(key, i), world, directions[i])
     going = (i < count) & ~is_over(world)
-    return jax.tree.map(lambda a, b: jnp.where(going, a, b), moved, world), None
+    return optax.tree.where(going, moved, world), None
 
   return jax.lax.scan(one, world, jnp.arange(len(directions)))[0]

@@ -11,9 +11,8 @@ def of_tree(tree: Any) -> jax.Array:
 
   It decides which tasks are held out, so changing it would change published results.
   """
-  words = jnp.concatenate(
-    [jnp.zeros(1, jnp.uint32), *map(_words, jax.tree.leaves(tree))]
-  )
+  leaves = map(_words, jax.tree.leaves(tree))
+  words = jnp.concatenate([jnp.zeros(1, jnp.uint32), *leaves])
   places = _mix(jnp.arange(1, len(words) + 1, dtype=jnp.uint32))
   return _mix(jnp.sum(_mix(words + places), dtype=jnp.uint32))
 

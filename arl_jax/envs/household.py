@@ -52,13 +52,7 @@ class Household(TextEnv):
   """Run an errand across rooms and closed containers, seeing one room at a time."""
 
   def __init__(self, difficulty: int = 3, things: int = 6, test_share: float = 0.2):
-    """Sets the difficulty.
-
-    Args:
-      difficulty: The number of rooms.
-      things: How many lie around.
-      test_share: The share of tasks that are held out.
-    """
+    """The house has `difficulty` rooms, and `things` objects."""
     check_range("difficulty", difficulty, 1, len(_HOUSE))
     check_range("things", things, 2, len(_THINGS))
     check_test_share(test_share)
@@ -101,20 +95,15 @@ class Household(TextEnv):
   def start(self, key: jax.Array, params: Any) -> tuple[Home, dict[str, Any]]:
     keys, rooms = jax.random.split(key), jnp.asarray(params.difficulty)
     places = jax.random.randint(keys[0], (self.things,), 0, 2 * rooms)
-    states = len(_TREATMENTS) + (rooms > 1)  # One room is no bathroom.
+    states = len(_TREATMENTS) + (rooms > 1)  # A one-room house has no bathroom.
     limits = jnp.array([rooms, self.things, states, 2 * rooms - 1])
     room, thing, wanted, away = jax.random.randint(keys[1], (4,), 0, limits)
     place = (places[thing] + 1 + away) % (2 * rooms)
     closed = jnp.zeros(self.difficulty, bool)
-    world = Home(
-      places, 0 * places, closed, rooms, room, jnp.array([thing, wanted, place])
-    )
-    return world, {
-      "wanted": wanted,
-      "thing": thing,
-      "place": place,
-      "view": _view(world),
-    }
+    errand = jnp.array([thing, wanted, place])
+    world = Home(places, 0 * places, closed, rooms, room, errand)
+    values = {"wanted": wanted, "thing": thing, "place": place, "view": _view(world)}
+    return world, values
 
   def task_hash(self, world: Home) -> jax.Array:
     return hashing.of_tree((world.places, world.rooms, world.room, world.errand))

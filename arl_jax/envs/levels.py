@@ -13,7 +13,7 @@ from arl_jax.errors import UsageError
 
 MAX_BYTES = 256 * 2**20
 
-# As indices into the picture's symbols. `-` and `_` are other ways to write a floor.
+# Each character's index in Sokoban's symbols. `-` and `_` also stand for floor.
 _CODES = {" ": 0, "-": 0, "_": 0, ".": 1, "$": 2, "*": 3, "@": 4, "+": 5, "#": 6}
 _WALL = _CODES["#"]
 
@@ -66,7 +66,7 @@ def _level(rows: list[str], where: str) -> np.ndarray:
   if players != 1 or not 0 < boxes == targets:
     raise UsageError(
       f"{where}: the level has {players} players, {boxes} boxes to place and {targets} "
-      "free targets. It needs one player, and as many of the others as each other. "
+      "free targets. It needs one player, and as many boxes as targets. "
       "Check for an empty line or a gap in its outer wall."
     )
   cells = [[_CODES[sign] for sign in row.ljust(width, "#")] for row in rows]

@@ -26,7 +26,7 @@ class Enquiry(NamedTuple):
     facts: `[people, relations]` int32, who each person's friend, boss and so on is.
     chain: `[difficulty]` int32, the relations to follow, in order; then -1.
     person: Where the searches so far have led along the chain.
-    followed: How many of its links that is.
+    followed: How many of the chain's links have been followed.
   """
 
   facts: jax.Array
@@ -45,14 +45,7 @@ class Lookup(TextEnv):
     relations: int = 3,
     test_share: float = 0.2,
   ):
-    """Sets the difficulty.
-
-    Args:
-      difficulty: The hops in a question.
-      people: In the knowledge base.
-      relations: In each person's entry.
-      test_share: The share of tasks that are held out.
-    """
+    """A question has `difficulty` hops, among `people` with `relations` each."""
     check_range("difficulty", difficulty, 1, _MAX_HOPS)
     check_range("people", people, 4, len(NAMES))
     check_range("relations", relations, 2, len(_RELATIONS))

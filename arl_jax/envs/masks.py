@@ -7,7 +7,7 @@ from arl_jax.text.templates import Items
 
 
 def draw(key: jax.Array, mask: jax.Array) -> jax.Array:
-  """The flat index of one true entry, drawn evenly."""
+  """The flat index of one true entry, drawn uniformly."""
   count = jnp.cumsum(mask.ravel())
   return jnp.argmax(count > jax.random.randint(key, (), 0, count[-1]))
 

@@ -44,14 +44,9 @@ class Mastermind(TextEnv):
     max_turns: int = 5,
     test_share: float = 0.2,
   ):
-    """Sets the difficulty.
+    """A code has `length` pegs in `difficulty + 1` colours, which may repeat.
 
-    Args:
-      difficulty: The colours in use, less one.
-      length: Of the code. A colour may occur more than once.
-      clues: Random wrong guesses that the task shows with their feedback.
-      max_turns: The most guesses.
-      test_share: The share of tasks, each a code with its clues, that are held out.
+    A task is a code together with `clues`: random wrong guesses and their feedback.
     """
     check_range("difficulty", difficulty, 1, len(_COLOURS) - 1)
     check_range("length", length, 3, _MAX_LENGTH)
@@ -82,9 +77,8 @@ class Mastermind(TextEnv):
     drawn = jax.random.randint(key, (1 + self.clues, self.length), 0, colours)
     code, clues = drawn[0], drawn[1:]
     clues = (clues + (clues == code).all(1, keepdims=True)) % colours
-    values: dict[str, Any] = {
-      "colours": Items(jnp.arange(self.difficulty + 1), colours)
-    }
+    in_use = Items(jnp.arange(self.difficulty + 1), colours)
+    values: dict[str, Any] = {"colours": in_use}
     if self.clues:
       values["clues"] = {"guess": clues, "feedback": _feedback(jnp, code, clues)}
     return Secret(code, clues, colours), values
@@ -111,7 +105,7 @@ class Mastermind(TextEnv):
 
 
 def _feedback(xp: Any, code: Any, guess: Any) -> dict[str, Any]:
-  """With `xp` NumPy or JAX's, for codes and guesses that broadcast together."""
+  """The counts for codes and guesses that broadcast together. `xp` is np or jnp."""
   each = [(x[..., None] == xp.arange(len(_COLOURS))).sum(-2) for x in (code, guess)]
   exact = (code == guess).sum(-1)
   return {"exact": exact, "near": xp.minimum(*each).sum(-1) - exact}

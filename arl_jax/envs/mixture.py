@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from flax import struct
 
 from arl_jax.envs.base import EnvParams, EnvState, Outcome, TextEnv
@@ -25,7 +26,7 @@ class MixedParams(EnvParams):
 
 
 class Worlds(NamedTuple):
-  """Which member is played, and a world for each. Only that one's means anything."""
+  """The member being played, and a world for each member. The others are ignored."""
 
   member: jax.Array
   worlds: tuple[Any, ...]
@@ -38,7 +39,7 @@ class Mixture(TextEnv):
   """
 
   def __init__(self, members: Mapping[str, TextEnv], weights: Sequence[float] | None):
-    """`weights` are in the members' order; by default they are drawn evenly."""
+    """`weights` are in the members' order; by default all weigh the same."""
     weights = [1] * len(members) if weights is None else weights
     if not (
       isinstance(weights, list | tuple)
@@ -106,14 +107,13 @@ class Mixture(TextEnv):
       rules = self.script.phrasebook.id_of(env.script.preface())
       tasks.append(jnp.roll(self._translators[i](task), 1).at[0].set(rules))
       worlds.append(state.world)
-      # The top bit tells the side of the split, since members hold out unlike shares.
+      # The top bit tells the side of the split, as members have different test shares.
       held_out = env.is_test_task(state.task) if env.test_share else params.test
       top = jnp.where(held_out, jnp.uint32(0), jnp.uint32(2**31))
       hashes.append(top | ((state.task + i) & jnp.uint32(2**31 - 1)))
     world = Worlds(member, tuple(worlds))
-    return _chosen(member, tasks), state.replace(
-      world=world, task=_chosen(member, hashes)
-    )
+    task, task_hash = _chosen(member, tasks), _chosen(member, hashes)
+    return task, state.replace(world=world, task=task_hash)
 
   def begin_env(
     self, key: jax.Array, state: EnvState, params: Any
@@ -128,9 +128,8 @@ class Mixture(TextEnv):
   def legal(self, world: Worlds, params: Any) -> Legal:
     legal: dict[str, Any] = {}
     for i, (name, env) in enumerate(zip(self.members, self._envs, strict=True)):
-      grammar = env.script.grammar
-      flags = grammar.legal_flags(env.legal(world.worlds[i], _own(params, i)) or {})
-      own = grammar.as_legal(flags & (world.member == i))
+      own = env.legal(world.worlds[i], _own(params, i))
+      own = env.script.grammar.legal_when(own, world.member == i)
       legal |= {f"{name}/{command}": entry for command, entry in own.items()}
     return legal
 
@@ -142,13 +141,7 @@ class Mixture(TextEnv):
     for i, env in enumerate(self._envs):
       reply, after, *rest = env.step_env(key, _part(state, i), action, _own(params, i))
       results.append((self._translators[i](reply), after.replace(world=None), *rest))
-      worlds.append(
-        jax.tree.map(
-          lambda new, old, i=i: jnp.where(member == i, new, old),
-          after.world,
-          state.world.worlds[i],
-        )
-      )
+      worlds.append(optax.tree.where(member == i, after.world, state.world.worlds[i]))
     for kind in ("rewards", "costs"):
       names = {name for *_, info in results for name in info[kind]}
       for *_, info in results:
@@ -158,19 +151,19 @@ class Mixture(TextEnv):
     return reply, after, reward, terminated, info
 
   def expert(self, seen: Sequence[str], said: Sequence[str]) -> str:
-    env, own = self._told_by(seen)
+    env, own = self._member_of(seen)
     return env.expert(own, said)
 
   def expert_thought(self, seen: Sequence[str], said: Sequence[str]) -> str:
-    env, own = self._told_by(seen)
+    env, own = self._member_of(seen)
     return env.expert_thought(own, said)
 
-  def _told_by(self, seen: Sequence[str]) -> tuple[TextEnv, list[str]]:
+  def _member_of(self, seen: Sequence[str]) -> tuple[TextEnv, list[str]]:
     """The member whose rules the task begins with, and the messages without them."""
     for env in self._envs:
       if seen[0].startswith(rules := env.script.preface()):
         return env, [seen[0].removeprefix(rules), *seen[1:]]
-    raise UsageError("This is no task of the mixture's.")
+    raise UsageError("This task belongs to no member of the mixture.")
 
 
 def _own(params: MixedParams, i: int) -> Any:

@@ -30,7 +30,7 @@ class Prompts(TextEnv):
       max_turns=1,
       test_share=test_share,
     )
-    # A task is known by its text, so editing the file moves none across the split.
+    # Tasks are hashed by text, so editing the file moves no task across the split.
     self._hashes = np.array([zlib.crc32(x.encode()) for x in prompts], np.uint32)
 
   def start(self, key: jax.Array, params: Any) -> tuple[jax.Array, dict[str, Any]]:

@@ -44,16 +44,14 @@ class Recall(TextEnv):
     test_share: float = 0.2,
     askable: int = 0,
   ):
-    """Sets the difficulty.
+    """Declares the environment.
 
     Args:
-      difficulty: The statements before the questions.
-      people: Whom they are about. With fewer, more facts are overwritten.
-      questions: All must be answered right.
-      distractor_share: The chance that a statement after the first is no fact.
-      test_share: The share of stories that are held out.
-      askable: Only the first so many people are asked about; 0 for all. The agent is
-        not told.
+      difficulty: The number of statements before the questions.
+      people: The number of people. With fewer, more facts are overwritten.
+      questions: The number of questions, which must all be answered right.
+      distractor_share: The probability that a later statement is not a fact.
+      askable: Unknown to the agent, only this many people are asked about; 0 for all.
     """
     check_range("people", people, 2, len(NAMES))
     check_range("questions", questions, 1, people)
@@ -86,16 +84,14 @@ class Recall(TextEnv):
     person = jax.random.randint(keys[0], place.shape, 0, self.people)
     # The first statement is a fact about someone who can be asked about.
     person = person.at[0].set(person[0] % self.askable)
-    fact = jax.random.uniform(keys[1], place.shape) >= self.distractor_share * (
-      place > 0
-    )
+    drawn = jax.random.uniform(keys[1], place.shape)
+    fact = drawn >= self.distractor_share * (place > 0)
     city = jax.random.randint(keys[2], place.shape, 0, len(_CITIES))
     live = place < params.difficulty
     told = jnp.where(live[:, None], jnp.stack([person, fact, city], 1), -1)
     # Nobody is asked about twice while someone else's city is known.
-    known = (
-      jnp.zeros(self.people, bool).at[person].max(fact & live & (person < self.askable))
-    )
+    askable = fact & live & (person < self.askable)
+    known = jnp.zeros(self.people, bool).at[person].max(askable)
     order = jnp.argsort(jax.random.uniform(keys[3], known.shape) - known)
     asked = order[jnp.arange(self.questions) % known.sum()]
     return Story(told, asked, jnp.int32(0)), _statement(told[0])

@@ -36,7 +36,7 @@ def register(name: str, factory: Factory | str) -> None:
 
 
 def names(*, hosted: bool = False) -> list[str]:
-  """The registered compiled environments, or the hosted ones, without versions."""
+  """The names of the compiled environments, or the hosted ones, without versions."""
 
   def is_hosted(name: str) -> bool:
     factory = resolve(name)[1]

@@ -25,11 +25,9 @@ class Relay(TextEnv):
   """A scout sees the prize and sends a word; a runner hears it and opens a door."""
 
   def __init__(self, doors: int = 6, mute: bool = False):
-    """Sets the difficulty.
+    """There are as many words as `doors`, and they mean nothing at first.
 
-    Args:
-      doors: How many there are. There are as many words, which mean nothing at first.
-      mute: The runner always hears the first word, so the best is 1 in `doors`.
+    With `mute`, the runner always hears the first word, so it can only guess.
     """
     check_range("doors", doors, 2, len(_SIGNALS))
     door, word = Integer(1, doors), Words(*_SIGNALS[:doors])

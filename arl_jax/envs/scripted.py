@@ -1,4 +1,4 @@
-"""Plays a compiled environment from Python: by its expert, by chance or by hand."""
+"""Plays a compiled environment from Python: by its expert, at random or by hand."""
 
 import random
 from collections.abc import Callable, Sequence
@@ -17,20 +17,20 @@ Player = Callable[[Sequence[str], Sequence[str]], str]
 QUICK: dict[str, Any] = {"xla_backend_optimization_level": 0}
 """Compiler options for a program that runs on little data."""
 
-_MANY = 2048  # From so many episodes on, compiling well pays.
-_SLACK = 2  # A player may say so many times the bytes of the longest command.
+_MANY = 2048  # From this many episodes on, full compiler optimization pays off.
+_SLACK = 2  # A player's text may be this many times as long as the longest command.
 
 
 class Played(NamedTuple):
   """One episode.
 
   Attributes:
-    seen: What came before each command. A seat's first begins with the task.
+    seen: The observation before each command. A seat's first starts with the task.
     said: The commands.
     last: The reply to the last command.
-    rewards: Each turn's.
+    rewards: The reward of each turn.
     task: A hash of the task.
-    ending: Why it ended.
+    ending: Why the episode ended.
     scenes: The kind of each turn.
   """
 

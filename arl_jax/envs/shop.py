@@ -58,13 +58,7 @@ class Shop(TextEnv):
   """Buy the one product that matches a request, with the right options."""
 
   def __init__(self, difficulty: int = 3, max_turns: int = 8, test_share: float = 0.2):
-    """Sets the difficulty.
-
-    Args:
-      difficulty: The products that a search finds.
-      max_turns: The most turns in an episode. Five are enough.
-      test_share: The share of tasks that are held out.
-    """
+    """A search finds `difficulty` products. Five turns are enough to succeed."""
     check_range("difficulty", difficulty, 1, _MAX_RESULTS)
     check_range("max_turns", max_turns, 5, MAX_TURNS)
     check_test_share(test_share)
@@ -103,14 +97,13 @@ class Shop(TextEnv):
     )
 
   def start(self, key: jax.Array, params: Any) -> tuple[Visit, dict[str, Any]]:
-    """Of each kind, one product fits; the others are too dear, or of other stuff."""
+    """Of each kind, one product fits; the rest have a wrong price or material."""
     keys, shape = jax.random.split(key, 7), (len(_KINDS), self.difficulty)
     low = jnp.array([0, 0, 2, 0, len(_COLOURS)])
     high = [len(_KINDS), len(_MATERIALS), _DEAREST, len(_COLOURS), len(_OPTIONS)]
     drawn = jax.random.randint(keys[0], low.shape, low, jnp.array(high))
-    request = dict(
-      zip(("kind", "material", "budget", "colour", "size"), drawn, strict=True)
-    )
+    names = "kind", "material", "budget", "colour", "size"
+    request = dict(zip(names, drawn, strict=True))
     _, material, budget, colour, size = drawn
 
     place = jnp.arange(self.difficulty)

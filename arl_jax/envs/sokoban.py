@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from arl_jax.envs import grid, levels, solvers
 from arl_jax.envs.base import Outcome, TextEnv, check_test_share
@@ -18,7 +19,7 @@ _COLOURS = (
   *((255, 0, 0), (255, 255, 0), (0, 0, 0)),
 )
 _TURNS, _FILE_TURNS = 5, 60  # 120 moves are usual for a Boxoban level.
-_SOME_LEVELS = 200  # So many are all but sure to fall on both sides of a split.
+_SOME_LEVELS = 200  # This many almost surely fall on both sides of a split.
 _MAX_WALK = 200
 _MAX_WALKS = 16
 _PULL_CHANCE = 0.9
@@ -60,15 +61,12 @@ class Sokoban(TextEnv):
     difficulty: int = 0,
     path: str = "",
   ):
-    """Sets the difficulty.
+    """Declares the environment.
 
     Args:
       size: The number of rows and of columns, with the outer wall.
-      boxes: The number of boxes, and of targets.
       wall_share: The chance of a wall in each cell that the known solution leaves free.
       max_turns: The most turns in an episode. 0 means 5, or 60 with a `path`.
-      moves_per_turn: The most moves in a turn.
-      test_share: The share of levels that are held out.
       difficulty: The most moves that a level needs; 0 for as many as the turns allow.
       path: A file of levels, or a folder of them, such as Boxoban's. They then take the
         place of `size`, `boxes`, `wall_share` and `difficulty`.
@@ -148,14 +146,12 @@ class Sokoban(TextEnv):
     first_key, length_key, key = jax.random.split(key, 3)
     first = _first_pull(first_key, self.size - 2, self.boxes)
 
-    def step(
-      carry: tuple[Room, jax.Array, Room], drawn: tuple[jax.Array, jax.Array]
-    ) -> tuple[tuple[Room, jax.Array, Room], None]:
+    def step(carry: tuple[Room, jax.Array, Room], drawn: Any) -> tuple[Any, None]:
       (room, previous, best), (noise, counts) = carry, drawn
       room, direction = _step_back(room, previous, noise)
       # A walk can drag boxes onto targets again, so its end is not always its best.
       better = counts & (_misplaced(room) >= _misplaced(best))
-      best = jax.tree.map(lambda a, b: jnp.where(better, a, b), room, best)
+      best = optax.tree.where(better, room, best)
       return (room, direction, best), None
 
     # With a fixed length, nearly all shortest solutions would have the same parity.

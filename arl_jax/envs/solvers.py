@@ -16,7 +16,7 @@ _STEPS = [complex(*step) for step in STEPS]
 
 
 def across_ice(cells: np.ndarray) -> list[str]:
-  """A shortest way from P to G that enters no H."""
+  """A shortest path from P to G that enters no H."""
   ice, (start,), goals = _places(cells, "_GP"), _places(cells, "P"), _places(cells, "G")
   return _shortest(
     start,
@@ -26,7 +26,7 @@ def across_ice(cells: np.ndarray) -> list[str]:
 
 
 def across_slippery_ice(cells: np.ndarray, moves: int) -> str:
-  """The move most likely to reach G within so many, by backward induction."""
+  """The move most likely to reach G within `moves` moves, by backward induction."""
   ahead = np.indices(cells.shape)[:, None] + STEPS.T[..., None, None]
   rows, columns = np.clip(ahead, 0, len(cells) - 1)  # Each [direction, row, column].
   chance = (cells == "G").astype(float)
@@ -74,7 +74,7 @@ def _shortest(
 ) -> list[str]:
   """A* search, by a bound on the moves left that is 0 only at a goal.
 
-  Where no way leads there, any move is as good as another.
+  If no goal can be reached, it returns an arbitrary move.
   """
   queue, fewest = [(at_least(start), b"", start)], {start: 0}
   while queue:

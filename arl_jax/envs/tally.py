@@ -21,14 +21,7 @@ class Tally(TextEnv):
   def __init__(
     self, difficulty: int = 6, fewest: int = 2, base: int = 7, test_share: float = 0.2
   ):
-    """Sets the difficulty.
-
-    Args:
-      difficulty: The most digits in a sum.
-      fewest: The fewest, if that is less. Their number is drawn evenly.
-      base: What the sum is divided by. Each digit is below it.
-      test_share: The share of sums that are held out.
-    """
+    """A sum has `fewest` to `difficulty` digits, each below the divisor `base`."""
     check_range("difficulty", difficulty, 1, 100)
     check_range("fewest", fewest, 1, 100)
     check_range("base", base, 4, 10)

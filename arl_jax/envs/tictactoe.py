@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 from arl_jax.envs import grid, masks
 from arl_jax.envs.base import Outcome, Scene, TextEnv
@@ -25,7 +26,7 @@ class Board(NamedTuple):
 
   Attributes:
     cells: `[9]` int32: 0 if empty, 1 for a mark of the seat to move, 2 for the other's.
-    seat: The one to move.
+    seat: The seat to move.
   """
 
   cells: jax.Array
@@ -36,7 +37,7 @@ class TicTacToe(TextEnv):
   """Get three in a row. Success is not to lose; the reward is 1, 0 or -1."""
 
   def __init__(self, show_board: bool = False):
-    """`show_board` adds the whole board to the news of each move."""
+    """`show_board` adds the whole board to each observation of a move."""
     cell, board = Integer(1, 9), grid.picture(_SYMBOLS, 3)
     move = Template("O takes {cell}", cell=cell)
     if show_board:
@@ -67,7 +68,7 @@ class TicTacToe(TextEnv):
     cell = command.slots["mark"]["cell"] - 1
     valid = world.cells[cell] == 0
     moved = Board(_turned(world.cells.at[cell].set(1)), 1 - world.seat)
-    world = jax.tree.map(lambda new, old: jnp.where(valid, new, old), moved, world)
+    world = optax.tree.where(valid, moved, world)
     lost = _has_lost(world.cells)
     board = {"board": {"cells": world.cells.reshape(3, 3)}} if self.show_board else {}
     return Outcome(
@@ -82,7 +83,7 @@ class TicTacToe(TextEnv):
     return ~(_has_lost(world.cells) & (jnp.arange(2) == world.seat))
 
   def opponent(self, key: jax.Array, world: Board, params: Any) -> jax.Array:
-    """Perfect play: any of the best moves, drawn evenly."""
+    """Perfect play: any of the best moves, drawn uniformly."""
     cell = masks.draw(key, jnp.asarray(_best_moves())[world.cells @ _PLACES])
     return jnp.array([as_bytes(str(i + 1), 1) for i in range(9)])[cell]
 
@@ -97,7 +98,7 @@ class TicTacToe(TextEnv):
 
 
 def _turned(cells: Any) -> Any:
-  """As the other seat sees them."""
+  """The cells as the other seat sees them."""
   return -cells % 3
 
 

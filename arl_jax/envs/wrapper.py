@@ -1,4 +1,4 @@
-"""Environments that are made from another one."""
+"""Base classes for wrappers around compiled environments."""
 
 import abc
 from collections.abc import Mapping, Sequence
@@ -24,7 +24,7 @@ _INHERITED = (
 
 
 class EnvWrapper(TextEnv):
-  """Answers as the environment inside does. A subclass overrides what it changes."""
+  """Delegates to the inner environment. A subclass overrides what it changes."""
 
   def __init__(self, env: TextEnv):
     self._env = env
@@ -32,11 +32,11 @@ class EnvWrapper(TextEnv):
       setattr(self, name, getattr(env, name))
 
   def inner(self, world: Any) -> Any:
-    """The world of the environment inside."""
+    """The inner environment's world."""
     return world
 
   def for_expert(self, seen: Sequence[str], said: Sequence[str]) -> History:
-    """The episode as the environment inside would have shown it."""
+    """The episode as the inner environment would have shown it."""
     return seen, said
 
   @property
@@ -81,20 +81,20 @@ class EnvWrapper(TextEnv):
 
 
 class Layers(NamedTuple):
-  """The episode inside a `Layered` environment, and what that keeps of its own."""
+  """A `Layered` wrapper's world: the inner episode, and the wrapper's own state."""
 
   inner: EnvState
   own: Any
 
 
 class Passed(NamedTuple):
-  """What became of an action.
+  """The result of passing an action to the inner environment.
 
   Attributes:
-    command: As the wrapper's own commands read it.
-    taken: Whether the wrapper took it, so that nothing happened inside.
-    inner: The episode inside, after it.
-    reply: From inside, in that environment's own phrase ids.
+    command: The action, parsed as one of the wrapper's own commands.
+    taken: Whether the wrapper handled the action, leaving the inner episode as it was.
+    inner: The inner episode after the action.
+    reply: The inner environment's reply, in its own phrase ids.
     info: As from `step_env`; with `taken`, no rewards and no costs.
   """
 
@@ -108,13 +108,13 @@ class Passed(NamedTuple):
 class Layered(EnvWrapper):
   """Adds commands, and state, to any compiled environment.
 
-  Its own commands are tried first. They take a turn, but none of those inside.
+  The wrapper's commands are tried first. They use a turn, but not an inner turn.
   """
 
   def __init__(
     self, env: TextEnv, script: Script, commands: Mapping[str, Template | str]
   ):
-    """`script` has the environment's commands and these."""
+    """`script` has both the environment's commands and the new `commands`."""
     super().__init__(env)
     if commands and not env.script.grammar.commands:
       raise UsageError(
@@ -126,7 +126,7 @@ class Layered(EnvWrapper):
 
   @abc.abstractmethod
   def entered(self, inner: EnvState, shown: jax.Array) -> Any:
-    """Its own state at the start, where the task or the opening was `shown` last."""
+    """The wrapper's initial state. `shown` is the task, or the opening after it."""
 
   @abc.abstractmethod
   def answered(
@@ -135,18 +135,17 @@ class Layered(EnvWrapper):
     """After an action: the world, the reply, the ending and the info."""
 
   def takes(self, world: Layers, parsed: jax.Array) -> Any:
-    """Whether it takes an action, which has `parsed` as one of its commands or not."""
+    """Whether the wrapper handles an action; by default, if it `parsed` as its own."""
     return parsed
 
   def translated(self, phrases: jax.Array) -> jax.Array:
-    """What the environment inside wrote, in this one's phrase ids."""
+    """The inner environment's text, in the wrapper's phrase ids."""
     return self.script.phrasebook.translator(self._env.script.phrasebook)(phrases)
 
   def legal_inside(self, world: Layers, params: Any, when: Any) -> Legal:
-    """The legal commands of the environment inside, or unless `when`, none of them."""
-    grammar = self._env.script.grammar
+    """The inner environment's legal commands if `when` is true; otherwise none."""
     legal = self._env.legal(world.inner.world, params)
-    return grammar.as_legal(grammar.legal_flags(legal or {}) & when)
+    return self._env.script.grammar.legal_when(legal, when)
 
   def inner(self, world: Layers) -> Any:
     return world.inner.world
@@ -168,7 +167,7 @@ class Layered(EnvWrapper):
     return self.translated(opening), state.replace(world=Layers(inner, own))
 
   def begun(self, own: Any, inner: EnvState, opening: jax.Array) -> Any:
-    """Its own state, once the episode inside has begun."""
+    """The wrapper's state after the inner environment's `begin_env`."""
     return self.entered(inner, opening) if self.script.has_opening else own
 
   def step_env(
@@ -177,7 +176,7 @@ class Layered(EnvWrapper):
     running, before = state.ending == Ending.RUNNING, state.world.inner
     command, parsed = self._own.parse(action)
     taken = self.takes(state.world, parsed & bool(self._own.commands))
-    # A finished episode stays as it is and earns nothing, so this holds it still.
+    # Marking the inner episode as finished pauses it: no change, and no reward.
     held = taken | ~running
     still = before.replace(ending=jnp.where(held, Ending.FAILURE, before.ending))
     reply, inner, *_, info = self._env.step_env(key, still, action, params)
@@ -194,7 +193,7 @@ class Layered(EnvWrapper):
     return reply, after, total(info["rewards"]), self.is_terminated(after, params), info
 
   def judged(self, passed: Passed, valid: Any, **costs: Any) -> dict[str, Any]:
-    """The info, where an action that the wrapper took is `valid` or not."""
+    """The step's info. `valid` and `costs` apply if the wrapper took the action."""
     info, taken = passed.info, passed.taken
     penalty = jnp.where(taken & ~jnp.asarray(valid), -self.invalid_penalty, 0.0)
     return {

@@ -17,7 +17,7 @@ MAX_EDGES = 2_000_000
 
 START, ACCEPT = 0, 1
 
-# A place in the grammar, and the legality flags that the way to it relied on.
+# A place in the grammar, and the legality flags that the path to it relied on.
 _Item = tuple[int, frozenset[int]]
 
 
@@ -27,7 +27,7 @@ class Automaton:
   Attributes:
     tokens: `[states, edges]` int32, the token on each edge; -1 where there is none.
     targets: `[states, edges]` int32, the state that each edge leads to.
-    longest: The most tokens on a way from `START` to `ACCEPT`.
+    longest: The most tokens on a path from `START` to `ACCEPT`.
   """
 
   def __init__(
@@ -54,7 +54,7 @@ class Automaton:
       for token, items in sorted(paths.moves(state).items()):
         needs = {flags for _, flags in items}
         clauses += [(len(edges) - 1, len(edges[-1]), flags) for flags in needs]
-        # Flags that every way relied on are known to hold once the edge is taken.
+        # Flags that every path relied on are known to hold once the edge is taken.
         settled = frozenset.intersection(*needs)
         target = frozenset((node, flags - settled) for node, flags in items)
         if any(node == ACCEPT for node, _ in target):
@@ -77,13 +77,9 @@ class Automaton:
     while (front != ACCEPT).any():
       self.longest, front = self.longest + 1, np.unique(self.targets[front])
 
-  def open_edges(self, flags: jax.Array) -> jax.Array:
-    """`[states, edges]` bool: the edges that lead on to a legal command.
-
-    Args:
-      flags: The result of `Grammar.legal_flags`.
-    """
-    holds = jnp.append(flags, True)[self._clause_flags].all(-1)
+  def open_edges(self, legal_flags: jax.Array) -> jax.Array:
+    """`[states, edges]` bool: the edges that lead on to a legal command."""
+    holds = jnp.append(legal_flags, True)[self._clause_flags].all(-1)
     count = jnp.zeros(self.tokens.size, jnp.int32).at[self._clause_edges].add(holds)
     return count.reshape(self.tokens.shape) > 0
 
@@ -140,9 +136,8 @@ class _Paths:
         if isinstance(part, str):
           self.chain(self._encode(part), start, target, frozenset({own}))
         else:
-          self.connect(
-            part.slot, part.lead, part.tail, start, target, command, part.name
-          )
+          borders = part.lead, part.tail
+          self.connect(part.slot, *borders, start, target, command, part.name)
         start = target
 
   def moves(self, state: frozenset[_Item]) -> dict[int, set[_Item]]:

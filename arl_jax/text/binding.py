@@ -24,7 +24,7 @@ class Span(NamedTuple):
 
 
 class _Frame(NamedTuple):
-  """The tokens around one kind of sentence, and the table that writes it."""
+  """The token table for one kind of message, and the message's maximum length."""
 
   table: Ragged
   size: int
@@ -34,14 +34,9 @@ class Binding:
   """Turns an environment's observations into tokens, inside a compiled program.
 
   A context is the `prefix`, which a group shares, then the `opening`, and then replies
-  and `observation`s in turn. Each attribute below is the most tokens that one can have.
-
-  Attributes:
-    chat: The framing that is used.
-    prefix_size: Of a prefix.
-    opening_size: Of an opening.
-    observation_size: Of a later observation, with its framing.
-    close: The tokens that end every observation.
+  and `observation`s in turn. `prefix_size`, `opening_size` and `observation_size` are
+  the most tokens in each, with its chat framing. `close` is the tokens that end every
+  observation.
   """
 
   def __init__(
@@ -56,8 +51,6 @@ class Binding:
     """Builds the tables, and checks them against the tokenizer's own encoding.
 
     Args:
-      script: The environment's text.
-      chat: The framing.
       note: A line for the first message, on how to answer.
       unshared: Keeps all of `close` in the opening, so that an image can precede it.
       seated: Whether several agents play.
@@ -80,7 +73,7 @@ class Binding:
     )
     self.prefix_size, self.opening_size = self._prefix.size, self._opening.size
     self.observation_size = self._reply.size
-    self._check()
+    self._check(head)
 
   def prefix(self, phrases: jax.Array) -> Span:
     """The context up to and including the task."""
@@ -119,32 +112,29 @@ class Binding:
     tokens, length = frame.table.join(ids, frame.size, fill=0)
     return Span(tokens, jnp.minimum(length, frame.size))
 
-  def _check(self) -> None:
+  def _check(self, head: list[int]) -> None:
     """Compares seeded random sentences, in their frames, with the tokenizer."""
     book, chat, rng = self._script.phrasebook, self.chat, random.Random(0)
     vocabulary = chat.vocabulary
-    closing = vocabulary.encode(chat.close, markup=True)
 
     def tokens(phrases: list[str], lead: str = "") -> list[int]:
-      return [
-        i for x in [lead + phrases[0], *phrases[1:]] for i in vocabulary.encode(x)
-      ]
+      texts = [lead + phrases[0], *phrases[1:]]
+      return [i for text in texts for i in vocabulary.encode(text)] + self.close
 
     def sample(name: str, tail: str = "") -> list[str]:
       template = book.templates[name]
       return template.phrases(template.sample(rng), "", tail) or [""]
 
-    head = vocabulary.encode_start(chat.head + self._preface)
     for _ in range(_CHECKED_SAMPLES):
       first = sample(rng.choice(self._script.tasks), "\n" * self._script.has_opening)
       first += sample(OPENING) if self._script.has_opening else []
       whole = chat.head + self._preface + "".join(first) + chat.close
-      _compare(first, head + tokens(first) + closing, vocabulary.encode_start(whole))
+      _compare(first, head + tokens(first), vocabulary.encode_start(whole))
       for name in self._script.replies:
         reply = sample(name)
         joined = chat.end_of_turn + chat.between + tokens(reply, chat.message_lead)
         whole = chat.joint + "".join(reply) + chat.close
-        _compare(reply, joined + closing, vocabulary.encode(whole, markup=True))
+        _compare(reply, joined, vocabulary.encode(whole, markup=True))
 
 
 def _compare(phrases: list[str], joined: list[int], whole: list[int]) -> None:

@@ -23,7 +23,6 @@ class Chat:
   `reply_lead, reply, end_of_turn, between, message, close`.
 
   Attributes:
-    vocabulary: The tokenizer's.
     head: All that comes before the first message: system prompt and examples too.
     close: From the end of a user message to where the model starts writing.
     reply_lead: Spaces that the template puts before a reply, and the model must write.
@@ -47,7 +46,7 @@ class Chat:
     """Renders the template around markers, and keeps what lies between them.
 
     Args:
-      vocabulary: Of a tokenizer that has a chat template.
+      vocabulary: The vocabulary of a tokenizer that has a chat template.
       system: The system prompt; if empty, the template's own.
       examples: Exchanges shown before the task, each with `user` and `assistant`.
       thinking: Passed to templates that have an `enable_thinking` switch.
@@ -69,24 +68,17 @@ class Chat:
     before_reply, after_reply = _around(history, _REPLY)
     gap = before_reply.removeprefix(self.close)
     self.reply_lead = gap if gap.isspace() else ""
-    joint, _ = _around(after_reply, _SECOND)
-    self.joint = joint
-    self.message_lead = joint[len(joint.rstrip(" ")) :]
-    ids = vocabulary.encode(joint.rstrip(" "), markup=True)
+    self.joint, _ = _around(after_reply, _SECOND)
+    joint, self.message_lead = split_spaces(self.joint)
+    ids = vocabulary.encode(joint, markup=True)
     if not ids or not self.close:
       raise UsageError(
         "The chat template does not mark where messages end. Use a tokenizer whose "
         "template does (--model.tokenizer)."
       )
     # A reply ends with the first special token after it, if only blanks come before.
-    count = next(
-      (
-        i + 1
-        for i, token in enumerate(ids)
-        if token in vocabulary.special and not vocabulary.decode(ids[:i]).strip()
-      ),
-      1,
-    )
+    specials = (i for i, token in enumerate(ids) if token in vocabulary.special)
+    count = 1 + next((i for i in specials if not vocabulary.decode(ids[:i]).strip()), 0)
     self.end_of_turn, self.between = ids[:count], ids[count:]
     stops = {self.end_of_turn[-1], vocabulary.tokenizer.eos_token_id, *stop_ids}
     self.stop_ids = sorted(i for i in stops if i is not None and i < vocabulary.size)
@@ -98,14 +90,14 @@ class Chat:
 
     Args:
       asked: The user's messages.
-      replies: The reply to each, in steps that line breaks are put between.
+      replies: The reply to each message, as steps to be joined by line breaks.
 
     Returns:
       The ids, and for each reply the places of its steps. A step includes the line
       break or the end of turn that follows it.
     """
-    encode, head = self.vocabulary.encode, self.head.rstrip(" ")
-    ids, lead = self.vocabulary.encode_start(head), self.head[len(head) :]
+    head, lead = split_spaces(self.head)
+    ids, encode = self.vocabulary.encode_start(head), self.vocabulary.encode
     places: list[list[range]] = []
     for message, steps in zip(asked, replies, strict=True):
       ids += self.between if places else []
@@ -159,6 +151,12 @@ class Chat:
         f"The chat template refuses the conversation: {error}. If it has no system "
         "role, leave --agent.system empty."
       ) from None
+
+
+def split_spaces(text: str) -> tuple[str, str]:
+  """Text and its trailing spaces, which belong to the next word's token."""
+  stripped = text.rstrip(" ")
+  return stripped, text[len(stripped) :]
 
 
 def _around(text: str, marker: str) -> tuple[str, str]:

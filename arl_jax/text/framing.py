@@ -6,13 +6,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from arl_jax.errors import UsageError
-from arl_jax.text.chat import Chat
+from arl_jax.text.chat import Chat, split_spaces
 
 Tools = Sequence[Mapping[str, Any]]
 
 _CUT = "\n[...]\n"
-_FEWEST = 8  # Fewer tokens of a message say nothing.
-_CHARACTERS_PER_TOKEN = 32  # No more than this is worth encoding.
+_FEWEST = 8  # A message is not truncated to fit into fewer tokens than this.
+_CHARACTERS_PER_TOKEN = 32  # An upper bound, so that a huge text is not tokenized.
 _HOW_TO_CALL = (
   'Call one as <tool_call>{"name": NAME, "arguments": {...}}</tool_call>\n\n'
 )
@@ -30,13 +30,13 @@ class Framing:
   """Encodes each message once. Special tokens in a message stay text."""
 
   def __init__(self, chat: Chat, note: str, most_tokens: int):
-    """`note` begins the first message. Later ones are cut to about `most_tokens`."""
-    self._chat, self._most = chat, most_tokens
+    """`note` begins the first message. Later messages get about `most_tokens`."""
+    self._chat, self._encode, self._most = chat, chat.vocabulary.encode, most_tokens
     self._note = note and note + "\n"
     self._frames = functools.lru_cache(256)(self._frames_for)
 
   def first(self, text: str, tools: Tools, image: Sequence[int] = ()) -> list[int]:
-    """All up to where the model starts to write. An image's ids follow the text."""
+    """The prompt, up to where the model generates. An image's ids follow the text."""
     frame = self._frames(json.dumps(tools))[0]
     ids = self._encode(frame.lead + self._note + text)
     return [*frame.before, *ids, *image, *frame.after]
@@ -49,9 +49,9 @@ class Framing:
     room: int = 0,
     image: Sequence[int] = (),
   ) -> list[int]:
-    """All that lies between two replies.
+    """The tokens between two replies: an observation in its chat framing.
 
-    A message loses its middle if it is over the limit, or if it then fits into `room`.
+    The message is truncated in the middle to `most_tokens`, and if possible to `room`.
     """
     frame = self._frames(json.dumps(tools))[2 if from_tool else 1]
     room -= len(frame.before + frame.after)
@@ -60,9 +60,8 @@ class Framing:
       most = min(most, fitting)
     reach, half = most * _CHARACTERS_PER_TOKEN // 2, most // 2
     too_long = len(text) > 2 * reach
-    ids = self._encode(
-      frame.lead + (text[:reach] + text[-reach:] if too_long else text)
-    )
+    text = text[:reach] + text[-reach:] if too_long else text
+    ids = self._encode(frame.lead + text)
     if too_long or len(ids) > most:
       half = min(half, len(ids) // 2)
       ids = ids[:half] + self._encode(_CUT) + ids[-half:]
@@ -72,11 +71,8 @@ class Framing:
     """A reply's canonical tokens, with the end of the turn."""
     return self._encode(self._chat.reply_lead + text) + self._chat.end_of_turn
 
-  def _encode(self, text: str) -> list[int]:
-    return self._chat.vocabulary.encode(text)
-
   def _frames_for(self, schemas: str) -> tuple[_Frame, _Frame, _Frame]:
-    """Of the first message, a user's later one, and a tool's."""
+    """The frames of the first message, a later user message, and a tool message."""
     chat, tools, words = self._chat, json.loads(schemas), self._chat.vocabulary
     close = words.encode(chat.close, markup=True)
     user = tool = _Frame(chat.between, chat.message_lead, close)
@@ -87,18 +83,14 @@ class Framing:
     elif tools:
       words.check_plain(schemas, "the tools' descriptions")
       joint, after = chat.around_tool_reply(tools)
-      ids = words.encode(joint.rstrip(" "), markup=True)
+      joint, lead = split_spaces(joint)
+      ids = words.encode(joint, markup=True)
       if ids[: len(chat.end_of_turn)] != chat.end_of_turn:
         raise UsageError(
-          "The chat template ends a reply otherwise before a tool's message than "
+          "The chat template ends a reply differently before a tool's message than "
           "before a user's. Use another tokenizer (--model.tokenizer)."
         )
       between = ids[len(chat.end_of_turn) :]
-      tool = _Frame(between, _spaces(joint), words.encode(after, markup=True))
-    start = words.encode_start(head.rstrip(" "))
-    return _Frame(start, _spaces(head) + described, close), user, tool
-
-
-def _spaces(text: str) -> str:
-  """Those at the end, which belong to the next word's token."""
-  return text[len(text.rstrip(" ")) :]
+      tool = _Frame(between, lead, words.encode(after, markup=True))
+    head, lead = split_spaces(head)
+    return _Frame(words.encode_start(head), lead + described, close), user, tool

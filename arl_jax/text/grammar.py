@@ -23,9 +23,9 @@ class Command(NamedTuple):
   """A parsed command.
 
   Attributes:
-    chosen: For each command's name, whether it is the one that was given.
-    slots: For each command's name, its slots' values. Those of a command that was
-      not chosen are in range, and mean nothing.
+    chosen: For each command's name, whether the agent gave that command.
+    slots: For each command's name, its slots' values. For a command that was
+      not chosen, the values are in range but meaningless.
   """
 
   chosen: dict[str, jax.Array]
@@ -52,7 +52,6 @@ class Grammar:
   accounts for the whole text wins. A grammar with no commands accepts any text.
 
   Attributes:
-    commands: The templates by name.
     flags: For each command and each of its slots, where its entries start in the
       result of `legal_flags`. The command's own flag has the slot name `None`.
     max_bytes: The length of the longest command.
@@ -98,7 +97,7 @@ class Grammar:
     return command, found
 
   def plain(self, said: jax.Array) -> jax.Array:
-    """Bytes without the differences that `parse` ignores, but for a full stop."""
+    """Bytes with letter case and white space normalised, as `parse` does."""
     return _normalise(said, self.max_bytes + 1)[0]
 
   def legal_flags(self, legal: Legal) -> jax.Array:
@@ -127,8 +126,9 @@ class Grammar:
       possible |= own
     return jnp.concatenate(flags) | ~possible
 
-  def as_legal(self, flags: jax.Array) -> Legal:
-    """The inverse of `legal_flags`."""
+  def legal_when(self, legal: Legal | None, when: Any) -> Legal:
+    """`legal` with an entry for every command, all false unless `when` is true."""
+    flags = self.legal_flags(legal or {}) & when
 
     def entry(name: str, choices: dict[str, Choice]) -> Any:
       own = flags[self.flags[name, None]]
@@ -162,7 +162,7 @@ class Grammar:
   def sample(self, rng: random.Random, flags: np.ndarray) -> str:
     """A random legal command, by the result of `legal_flags`.
 
-    The command, each list's length and each slot's value are drawn evenly.
+    The command, each list's length and each slot's value are drawn uniformly.
     """
 
     def text(owner: str, name: str, slot: Slot) -> str:
@@ -229,7 +229,7 @@ def _plain(text: str) -> bytes:
 
 
 def _normalise(said: jax.Array, size: int) -> tuple[jax.Array, jax.Array]:
-  """`_plain` and stripped, in twice `size` places, and its length before any cut."""
+  """The text as `_plain` gives it, stripped, in `2 * size` slots; and its length."""
   space = (said == ord(" ")) | ((said >= 9) & (said <= 13))
   solid = ~space & (said != END)
   seen = jnp.cumsum(solid)
@@ -269,9 +269,7 @@ def _match_integer(slot: Integer, text: jax.Array, start: jax.Array) -> _Match:
 
 
 def _match_repeat(slot: Repeat, text: jax.Array, start: jax.Array) -> _Match:
-  def next_item(
-    carry: tuple[jax.Array, jax.Array], first: jax.Array
-  ) -> tuple[tuple[jax.Array, jax.Array], tuple[Any, jax.Array]]:
+  def next_item(carry: tuple[jax.Array, jax.Array], first: jax.Array) -> Any:
     end, going = carry
     joint = _match_words([slot.separator], text, end)
     item = _match(slot.item, text, jnp.where(first, end, joint.end))

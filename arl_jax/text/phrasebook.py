@@ -29,7 +29,6 @@ class Phrasebook:
   """Every phrase of a set of templates, numbered.
 
   Attributes:
-    templates: The templates by name.
     phrases: The text of each phrase id.
     size: The number of ids in a written template.
   """
@@ -43,8 +42,7 @@ class Phrasebook:
     """Numbers the phrases.
 
     Args:
-      templates: By name.
-      tails: Text that follows some of them.
+      tails: Text that follows a template, by the template's name.
       lines: For each line that `stack` may be given, the templates that can fill it.
     """
     self.templates, self._lines = dict(templates), lines
@@ -83,7 +81,7 @@ class Phrasebook:
     return "".join(self.phrases[i] for i in np.asarray(ids).tolist())
 
   def translator(self, other: "Phrasebook") -> Callable[[jax.Array], jax.Array]:
-    """Rewrites another book's ids as this one's, which must have all its phrases."""
+    """Maps `other`'s phrase ids to this book's, which must have all its phrases."""
     table = np.array([self._ids[phrase] for phrase in other._ids])
     return lambda ids: jnp.pad(jnp.asarray(table)[ids], (0, self.size - len(ids)))
 
@@ -103,14 +101,14 @@ class Phrasebook:
     return list(alike.values())
 
   def longest(self, name: str, first: Sequence[int], rest: Sequence[int]) -> int:
-    """A template's greatest length, from each phrase's when first and when later."""
+    """A template's greatest length, given each phrase's length when first or later."""
     return sum(
       max((rest if place else first)[i] for i in candidates)
       for place, candidates in enumerate(self._writers[name].candidates)
     )
 
   def of_stack(self, measure: Callable[[str], int]) -> int:
-    """The most that a `stack` can measure, given what each template does."""
+    """The greatest length of a `stack`, given a `measure` of each template's."""
     ends = "", "\n"
     return sum(max(measure(x + y) for x in line for y in ends) for line in self._lines)
 

@@ -62,7 +62,7 @@ class Script:
     tasks: Mapping[str, Template] | None = None,
     announced: bool = True,
   ) -> "Script":
-    """This script with more of each. `lines`, if given, replace its own.
+    """A copy with more text and commands. `lines`, if given, replace the old lines.
 
     The first message lists the new commands only if they are `announced`.
     """

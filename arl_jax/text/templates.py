@@ -1,4 +1,4 @@
-"""Sentences with slots: how an environment declares what it says and what it hears.
+"""Sentences with slots: how an environment declares its observations and commands.
 
 A template is cut into phrases, which a tokenizer encodes one by one. Cuts fall only
 before a space or after a line break, where tokenizers split too, so a slot's phrase
@@ -66,9 +66,8 @@ class Words(Choice):
   """
 
   def __init__(self, *options: str):
-    if not 0 < len(options) <= MAX_OPTIONS or not all(
-      isinstance(option, str) for option in options
-    ):
+    strings = all(isinstance(option, str) for option in options)
+    if not 0 < len(options) <= MAX_OPTIONS or not strings:
       raise UsageError(
         f"Words takes 1 to {MAX_OPTIONS:,} strings, as in Words('up', 'down'); "
         "unpack a list with *."
@@ -185,41 +184,29 @@ class Template(_Text):
   """
 
   def __init__(self, text: str, /, **slots: Slot):
-    self.text, self.slots = text, slots
-    self._literals, self._names = [""], []
-    try:
-      fields = list(string.Formatter().parse(text))
-    except ValueError as error:
-      raise UsageError(f"Template {text!r}: {error}. Double a plain brace.") from None
-    for literal, name, _, _ in fields:
-      self._literals[-1] += literal
-      if name is not None:
-        self._names.append(name)
-        self._literals.append("")
-    if sorted(self._names) != sorted(slots):
+    self.text, self.slots, self.fields = text, slots, parse_fields(text)
+    names = [name for _, name in self.fields if name is not None]
+    if sorted(names) != sorted(slots):
       raise UsageError(
-        f"Template {text!r} has the fields {self._names} but the slots {list(slots)}. "
+        f"Template {text!r} has the fields {names} but the slots {list(slots)}. "
         "Give each field one slot, and use each slot once."
       )
     for name, slot in slots.items():
       _check_slot(f"Slot {name!r}", slot)
-    # Each stretch of fixed text, uncut, with the name of the slot after it.
-    self.fields = [*zip(self._literals, [*self._names, None], strict=True)]
     self.slot_count: int = 1 + sum(slot.slot_count for slot in slots.values())
     if self.slot_count > MAX_SLOTS:
       raise UsageError(f"Template {text!r} has over {MAX_SLOTS:,} slots. Shorten it.")
 
   def parts(self, lead: str = "", tail: str = "") -> Iterator[str | Part]:
     """The fixed phrases and the slots in order, between `lead` and `tail`."""
-    literals = list(self._literals)
+    literals, names = map(list, zip(*self.fields, strict=True))
     literals[0] = lead + literals[0]
     literals[-1] += tail
-    cuts = [_cut(x, i > 0, i < len(self._names)) for i, x in enumerate(literals)]
+    cuts = [_cut(x, i > 0, names[i] is not None) for i, x in enumerate(literals)]
     for i, (_, middle, next_lead) in enumerate(cuts):
       if middle:
         yield middle
-      if i < len(self._names):
-        name = self._names[i]
+      if (name := names[i]) is not None:
         yield Part(name, self.slots[name], next_lead, cuts[i + 1][0])
 
   def phrases(self, value: Any, lead: str, tail: str) -> list[str]:
@@ -237,8 +224,8 @@ class Template(_Text):
 
   def describe(self) -> str:
     """The template's form, for the help text."""
-    if self._literals == ["", ""]:
-      return self.slots[self._names[0]].describe()
+    if [text for text, _ in self.fields] == ["", ""]:
+      return next(iter(self.slots.values())).describe()
     form = "".join(text + (f"<{name}>" if name else "") for text, name in self.fields)
     notes = [f"<{name}> is {slot.describe()}" for name, slot in self.slots.items()]
     return f"{form} ({'; '.join(notes)})" if notes else form
@@ -250,6 +237,19 @@ Slot = Choice | Repeat | Template
 def as_template(template: Template | str) -> Template:
   """Lets a plain string stand for a template without slots."""
   return Template(template) if isinstance(template, str) else template
+
+
+def parse_fields(text: str) -> list[tuple[str, str | None]]:
+  """Each stretch of fixed text with the name of the field after it; `None` at last."""
+  fields: list[tuple[str, str | None]] = [("", None)]
+  try:
+    for literal, name, _, _ in string.Formatter().parse(text):
+      fields[-1] = fields[-1][0] + literal, name
+      if name is not None:
+        fields.append(("", None))
+  except ValueError as error:
+    raise UsageError(f"Template {text!r}: {error}. Double a plain brace.") from None
+  return fields
 
 
 def _check_slot(what: str, slot: Any) -> None:

@@ -10,14 +10,13 @@ import numpy as np
 from arl_jax.errors import UsageError
 from arl_jax.text.ragged import Ragged
 
-_REMEMBERED = 2**14
+_CACHED_TEXTS = 2**14
 
 
 class Vocabulary:
-  """A tokenizer, seen as a table of byte strings.
+  """A transformers tokenizer, seen as a table of byte strings.
 
   Attributes:
-    tokenizer: The transformers tokenizer.
     size: The number of token ids. A model's further outputs are never sampled.
     special: The ids that mark structure, such as the end of a turn.
   """
@@ -29,7 +28,7 @@ class Vocabulary:
     self.special = frozenset(i for i, token in added.items() if token.special)
     # Episodes repeat their framing, and most of their messages.
     encode = functools.partial(tokenizer.encode, add_special_tokens=False)
-    self._encode = functools.lru_cache(_REMEMBERED)(encode)
+    self._encode = functools.lru_cache(_CACHED_TEXTS)(encode)
     # SentencePiece puts a space before a text. Encoding after a line break, which is
     # then dropped, gives the tokens that the text has in the middle of a chat.
     pads = tokenizer.convert_ids_to_tokens(self._encode("a")) != ["a"]
@@ -39,9 +38,7 @@ class Vocabulary:
   def encode(self, text: str, *, markup: bool = False) -> list[int]:
     """The tokens of text that continues a context.
 
-    Args:
-      text: The text.
-      markup: Whether special tokens in it are such, or stay plain text.
+    Special tokens in the text are parsed with `markup`, and otherwise stay plain text.
     """
     ids = self._encode(self._anchor + text, split_special_tokens=not markup)
     return ids[self._anchor_length :]
@@ -57,7 +54,7 @@ class Vocabulary:
         raise UsageError(f"Remove the special token {name!r} from {where}.")
 
   def decode(self, ids: Sequence[int]) -> str:
-    """Text for people to read. It is never encoded again."""
+    """Text for display only. It is never retokenized."""
     return b"".join(self.pieces[i] for i in ids).decode(errors="replace")
 
   @functools.cached_property
