@@ -1,4 +1,4 @@
-"""Files of tasks, and files of examples."""
+"""Reads datasets: tasks for RL, and examples for the offline stages."""
 
 from arl_jax.data.tasks import load_tasks
 

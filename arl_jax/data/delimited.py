@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from arl_jax.data.records import Record, key_of, unique
+from arl_jax.data.records import Located, check_columns
 from arl_jax.errors import UsageError
 
 MAX_TITLE_LINES = 20
@@ -40,13 +40,10 @@ class _Line(NamedTuple):
     return len(self.cells) > 1 and all(x.startswith(" ") for x in self.cells[1:])
 
 
-def rows(text: str, path: str, usual: str) -> Iterator[tuple[str, Record]]:
-  """Each row under the header, as text, after a name for its first line.
+def rows(text: str, path: str, usual: str) -> Located:
+  """Each row under the header, with its values as text.
 
-  Args:
-    text: The file's, with plain line feeds.
-    path: For messages.
-    usual: The delimiter that the file's name suggests.
+  `text` has plain line feeds. `usual` is the delimiter that the file's name suggests.
   """
   csv.field_size_limit(max(csv.field_size_limit(), len(text)))
   if (header := _header(text, path, usual)) is None:
@@ -115,7 +112,7 @@ def _header(text: str, path: str, usual: str) -> _Line | None:
 
 
 def _lone_name(top: list[_Line]) -> bool:
-  """Whether the file starts as one of a single column does."""
+  """Whether the file starts like a table with a single column."""
   first, second = top[:2]
   named = len(first.cells) == 1 and bool(_NAME.fullmatch(first.filled[0]))
   return named and second.number == first.number + 1
@@ -133,7 +130,4 @@ def _check_names(names: list[str], where: str) -> None:
       f"{where} should name the columns, but holds {values[0][:30]!r}. Start the file "
       "with a header such as prompt,answer."
     )
-  try:
-    unique(((x, None) for x in named), key_of)
-  except KeyError as error:
-    raise UsageError(f"{where} has two columns {error}. Rename one.") from None
+  check_columns(named, where)

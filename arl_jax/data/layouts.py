@@ -1,4 +1,4 @@
-"""Turns records in TRL's layouts into conversations.
+"""Turns records in TRL's dataset formats into conversations.
 
 A prompt or a response is text or a list of messages. Text is taken as one message of
 the user or of the assistant, since that is how the model is later asked.
@@ -23,9 +23,9 @@ class Conversation(NamedTuple):
   Attributes:
     system: The system prompt, or empty.
     asked: The user's messages.
-    replies: The reply to each, as one step or as several that are lines of it.
-    first: The first reply that counts. Earlier ones are part of the prompt.
-    labels: From 0 (bad) to 1 (good): one for all steps that count, or one for each.
+    replies: The reply to each message, as one step, or as several steps on lines.
+    first: The first reply that is trained on. Earlier replies are part of the prompt.
+    labels: From 0 (bad) to 1 (good): one for all trained steps, or one for each.
   """
 
   system: str
@@ -36,7 +36,7 @@ class Conversation(NamedTuple):
 
 
 class Example(NamedTuple):
-  """One conversation, or a chosen and a rejected one; and its place, for messages."""
+  """A location for error messages, and a conversation or a chosen/rejected pair."""
 
   where: str
   conversations: tuple[Conversation, ...]
@@ -64,7 +64,7 @@ def read(path: str, loss: str) -> list[Example]:
 
 
 def prompts(path: str) -> list[str]:
-  """The different prompts in a file. Each must be one message of the user."""
+  """The distinct prompts in a file. Each must be a single user message."""
   found = []
   for where, record in records.read(path):
     with located(where):
@@ -100,7 +100,7 @@ def split(
 
 
 def texts(examples: Iterable[Example]) -> Iterator[str]:
-  """All that is said in some examples, in order."""
+  """The text of every message in the examples, in order."""
   return (y for example in examples for x in example.conversations for y in _texts(x))
 
 
@@ -167,7 +167,7 @@ def _conversation(prompt: _Messages, response: _Messages) -> Conversation:
   for i, (role, _) in enumerate(messages):
     if role != (expected := "assistant" if i % 2 else "user"):
       raise UsageError(
-        f"A message of {role!r} stands where one of {expected!r} must. After any "
+        f"A message has the role {role!r} where {expected!r} is expected. After any "
         "system prompt, the user and the assistant take turns."
       )
   first = sum(role == "assistant" for role, _ in prompt)

@@ -1,4 +1,4 @@
-"""Which side of a split an item is on, and when it comes up in training."""
+"""The hash behind the train/test split, and the shuffled order of training."""
 
 import functools
 import hashlib
@@ -12,7 +12,7 @@ def digest(text: str) -> int:
 
 
 def shuffled(seed: tuple[int, ...], count: int, first: int, size: int) -> list[int]:
-  """`size` items from place `first` on, where each pass over `count` has its own order.
+  """`size` indices from position `first` on. Each epoch of `count` is reshuffled.
 
   >>> sorted(shuffled((0,), 3, first=3, size=3))
   [0, 1, 2]

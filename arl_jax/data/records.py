@@ -14,17 +14,19 @@ MAX_BYTES = 2**31
 MAX_DEPTH = 100
 
 Record = dict[str, Any]
+Located = Iterator[tuple[str, Record]]
+"""Records, each after its location for error messages, such as `a.csv, line 3`."""
 
 _BLANKS = re.compile(r"\s*")
 
 
 def read_text(path: str | pathlib.Path, most: int) -> str:
-  """A UTF-8 file of at most so many bytes. One named .gz is unpacked."""
+  """The text of a UTF-8 file of at most `most` bytes. A .gz file is decompressed."""
   file = pathlib.Path(path).expanduser()
   packed = file.suffix.lower() == ".gz"
   try:
-    if (_unpacked_size(file, most) if packed else file.stat().st_size) > most:
-      raise UsageError(f"{path} is over {most:,} bytes. Use a part of it.")
+    size = _unpacked_size(file, most) if packed else file.stat().st_size
+    check_size(size, most, path)
     with (gzip.open if packed else open)(file, "rt", encoding="utf-8-sig") as stream:
       return stream.read()
   except (gzip.BadGzipFile, EOFError, zlib.error):
@@ -37,10 +39,10 @@ def read_text(path: str | pathlib.Path, most: int) -> str:
     raise UsageError(f"{path} is not UTF-8 text. Save it as that.") from None
 
 
-def read(path: str) -> Iterator[tuple[str, Record]]:
-  """Each object of JSON Lines or of a JSON list, after a name for its place.
+def read(path: str) -> Located:
+  """Each object in a file of JSON Lines, or in a JSON list.
 
-  Its keys are in lower case, and those whose value is null are left out.
+  Keys are in lower case, and entries whose value is null are left out.
   """
   # Numbers stay as written, so that an answer such as 1.10 is still that text.
   decoder = json.JSONDecoder(
@@ -74,19 +76,28 @@ def unique(pairs: Iterable[tuple[str, Any]], fold: Callable[[str], str]) -> Reco
   return record
 
 
-def objects(
-  text: str, path: str, decoder: json.JSONDecoder
-) -> Iterator[tuple[str, Record]]:
-  """Each object in JSON Lines or in a JSON list, after a name for its place."""
+def check_columns(names: Iterable[str], where: str) -> None:
+  """Refuses column names that are the same by `key_of`."""
+  try:
+    unique(((name, None) for name in names), key_of)
+  except KeyError as error:
+    raise UsageError(f"{where} has two columns {error}. Rename one.") from None
+
+
+def check_size(size: int, most: int, name: object) -> None:
+  if size > most:
+    raise UsageError(f"{name} is over {most:,} bytes. Use a part of it.")
+
+
+def objects(text: str, path: str, decoder: json.JSONDecoder) -> Located:
+  """Like `read`, from text, and with the keys and values that `decoder` gives."""
   listed = text.startswith("[", _skip(text, 0))
   for where, value in (_items if listed else _lines)(text, path, decoder):
     with located(where):
       yield where, _object(value)
 
 
-def _lines(
-  text: str, path: str, decoder: json.JSONDecoder
-) -> Iterator[tuple[str, Any]]:
+def _lines(text: str, path: str, decoder: json.JSONDecoder) -> Located:
   # Not splitlines, which also breaks at a U+2028 inside a string.
   for number, line in enumerate(text.split("\n"), 1):
     if line := line.strip():
@@ -100,9 +111,7 @@ def _lines(
       yield where, value
 
 
-def _items(
-  text: str, path: str, decoder: json.JSONDecoder
-) -> Iterator[tuple[str, Any]]:
+def _items(text: str, path: str, decoder: json.JSONDecoder) -> Located:
   at = _skip(text, text.index("[") + 1)
   line, counted, item = 1, 0, 0
   try:
@@ -160,7 +169,7 @@ def _skip(text: str, at: int) -> int:
 
 
 def _unpacked_size(file: pathlib.Path, most: int) -> int:
-  """Counts until past `most`, keeping nothing: gzip's own record of it can be wrong."""
+  """Counts decompressed bytes until past `most`, since gzip's stored size can lie."""
   size = 0
   with gzip.open(file) as stream:
     while size <= most and (chunk := stream.read(2**20)):

@@ -2,19 +2,19 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from arl_jax._utils import imports
-from arl_jax.data.records import Record, key_of, unique
+from arl_jax.data.records import Located, check_columns, check_size
 from arl_jax.errors import UsageError, first_line, unknown
 
 # A version and a slice both hold colons: gsm8k:1.0.0:train[:10%].
 _TFDS = re.compile(r"([^:]+(?::\d+\.[\d*]+\.[\d*]+)?)(?::(.+))?")
 
 
-def parquet(path: str, most: int) -> Iterator[tuple[str, Record]]:
-  """Each row of a file that unpacks to at most so many bytes, after its place."""
+def parquet(path: str, most: int) -> Located:
+  """Each row of a Parquet file that decompresses to at most `most` bytes."""
   imports.require("pyarrow", "parquet")
   import pyarrow
   import pyarrow.parquet
@@ -24,25 +24,23 @@ def parquet(path: str, most: int) -> Iterator[tuple[str, Record]]:
     # Opened here, since pyarrow would take s3://... for an address.
     with open(os.path.expanduser(path), "rb") as stream:
       file = pyarrow.parquet.ParquetFile(stream)
-      unique(((x, None) for x in file.schema_arrow.names), key_of)
+      check_columns(file.schema_arrow.names, path)
       groups = map(file.metadata.row_group, range(file.num_row_groups))
-      _check_size(sum(x.total_byte_size for x in groups), most, path)
+      check_size(sum(x.total_byte_size for x in groups), most, path)
       for batch in file.iter_batches(batch_size=256):
         # A value that repeats is stored once, so the sizes above can be far too low.
-        _check_size(size := size + batch.nbytes, most, path)
+        check_size(size := size + batch.nbytes, most, path)
         for record in batch.to_pylist():
           number += 1
           yield f"{path}, row {number}", record
-  except KeyError as error:
-    raise UsageError(f"{path} has two columns {error}. Rename one.") from None
   except (pyarrow.ArrowException, OSError) as error:
     if cause := getattr(error, "strerror", None):
       raise UsageError(f"Cannot read {path}: {cause}. Check the path.") from None
     raise UsageError(f"{path} is not a whole Parquet file. Fetch it again.") from None
 
 
-def tfds(spec: str, most: int) -> Iterator[tuple[str, Record]]:
-  """Each example of `NAME:SPLIT` or `FOLDER:SPLIT`, after its place."""
+def tfds(spec: str, most: int) -> Located:
+  """Each example of `NAME:SPLIT` or `FOLDER:SPLIT`, if within `most` bytes."""
   if not (match := _TFDS.fullmatch(spec)):
     raise UsageError(f"tfds:{spec} names no data set. Write it as tfds:gsm8k:test.")
   name, split = match[1], match[2] or "train"
@@ -82,7 +80,7 @@ def _builder(name: str, most: int) -> Any:
     if not builder.is_prepared():
       config = library.download.DownloadConfig(try_download_gcs=False)
       builder.download_and_prepare(download_config=config)
-  _check_size(builder.info.dataset_size, most, f"tfds:{name}")
+  check_size(builder.info.dataset_size, most, f"tfds:{name}")
   return builder
 
 
@@ -95,8 +93,3 @@ def _plain(value: Any) -> Any:
   if isinstance(value, list):
     return [_plain(x) for x in value]
   return value.decode() if isinstance(value, bytes) else value
-
-
-def _check_size(size: int, most: int, name: str) -> None:
-  if size > most:
-    raise UsageError(f"{name} is over {most:,} bytes. Use a part of it.")

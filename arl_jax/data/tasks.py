@@ -3,11 +3,11 @@
 import json
 import os
 import pathlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from arl_jax.data import delimited, records, stores
-from arl_jax.data.records import Record, key_of
+from arl_jax.data.records import Located, Record, key_of
 from arl_jax.errors import UsageError, unknown
 
 MAX_BYTES = 2**30
@@ -23,7 +23,7 @@ class Row(dict[str, Any]):
   ['test_a']
 
   Attributes:
-    where: Its place in the file, for messages.
+    where: The row's location in the file, for error messages.
   """
 
   where = ""
@@ -59,8 +59,8 @@ def load_tasks(
   Args:
     path: A JSON Lines, JSON, CSV or TSV file, which may be gzipped; a Parquet file; or
       `tfds:NAME:SPLIT`, where the name may be the folder of a prepared data set.
-    columns: Which column has which meaning, as in `{"prompt": "question"}`. Each row
-      gets the meaning as one more key.
+    columns: Maps fields to columns, as in `{"prompt": "question"}`. Each row gets
+      the field as one more key.
 
   Raises:
     UsageError: For a bad file, naming the line. A file may have `MAX_BYTES` once it is
@@ -70,11 +70,11 @@ def load_tasks(
   if not rows:
     raise UsageError(f"{path} has no tasks. Write one on each line.")
   if columns:
-    _add_meanings(rows, columns)
+    _map_columns(rows, columns)
   return rows
 
 
-def _read(path: str) -> Iterator[tuple[str, Record]]:
+def _read(path: str) -> Located:
   file = pathlib.Path(os.path.expanduser(path))
   if path.startswith("tfds:") or os.path.isfile(file / "dataset_info.json"):
     return stores.tfds(path.removeprefix("tfds:"), MAX_BYTES)
@@ -105,16 +105,13 @@ def _read(path: str) -> Iterator[tuple[str, Record]]:
 
 
 def _row(where: str, record: Record) -> Row:
-  pairs: Iterable[tuple[str, Any]] = ((key_of(k), x) for k, x in record.items())
-  try:
-    row = Row(records.unique(pairs, str))
-  except KeyError as error:
-    raise UsageError(f"{where} has two columns {error}. Rename one.") from None
+  records.check_columns(record, where)
+  row = Row((key_of(name), value) for name, value in record.items())
   row.where = where
   return row
 
 
-def _add_meanings(rows: list[Row], columns: Mapping[str, str]) -> None:
+def _map_columns(rows: list[Row], columns: Mapping[str, str]) -> None:
   known = {name for row in rows for name in row}
   names = {key_of(str(meaning)): key_of(str(x)) for meaning, x in columns.items()}
   for meaning, name in names.items():

@@ -1,4 +1,4 @@
-"""Moves weights between two decoders that differ only in what they train."""
+"""Moves weights between decoders that differ only in LoRA and frozen layers."""
 
 import jax
 import jax.numpy as jnp

@@ -31,20 +31,16 @@ class Architecture:
   Attributes:
     family: The config's `model_type`: "llama", "qwen2" or "qwen3".
     vocab_size: Rows of the embedding; may be more than the tokenizer has tokens.
-    width: The size of the residual stream.
+    width: The hidden size.
     mlp_width: The size of the gated MLP's hidden layer.
-    layers: The number of layers.
-    heads: Query heads.
     kv_heads: Key and value heads, each shared by `heads / kv_heads` query heads.
-    head_dim: The size of a head.
     max_positions: The longest context.
     norm_epsilon: Added to the mean square in each RMS norm.
     tied: Whether the embedding is also the output matrix.
     qkv_bias: Whether the query, key and value projections have biases.
-    output_bias: Whether attention's output projection has one.
-    mlp_bias: Whether the MLP's projections have them.
+    output_bias: Whether attention's output projection has a bias.
+    mlp_bias: Whether the MLP's projections have biases.
     qk_norm: Whether each query and key head is normalised before it is rotated.
-    rope: The position embedding.
     vision: The image encoder, if there is one.
   """
 
@@ -90,9 +86,7 @@ class Architecture:
     if family == vision.FAMILY:
       decoder = cls.from_config(_text_config(config))
       return dataclasses.replace(decoder, vision=Vision.from_config(config))
-    if family not in tuple(_CLASSES):
-      known = ", ".join([*_CLASSES, vision.FAMILY])
-      raise checks.unsupported("model_type", family, known)
+    checks.among("model_type", family, [*_CLASSES, vision.FAMILY])
     config = {**_DEFAULTS[family], **config}
 
     def size(key: str, default: int | None = None) -> int:
@@ -157,13 +151,10 @@ def _text_config(config: Mapping[str, Any]) -> dict[str, Any]:
     raise checks.unsupported("architectures", classes, vision.CLASS)
   given = checks.section("text_config", config.get("text_config"))
   text = {"model_type": "llama", **given}
-  if (family := text["model_type"]) not in tuple(_CLASSES):
-    raise checks.unsupported("text_config.model_type", family, ", ".join(_CLASSES))
+  checks.among("text_config.model_type", text["model_type"], [*_CLASSES])
   # Transformers takes these from the outer config alone.
-  outer = {
-    key: config.get(key) for key in ("tie_word_embeddings", "quantization_config")
-  }
-  return text | outer | {"architectures": None}
+  outer = "tie_word_embeddings", "quantization_config"
+  return text | {key: config.get(key) for key in outer} | {"architectures": None}
 
 
 def _refuse_extras(config: Mapping[str, Any], layers: int, max_positions: int) -> None:
@@ -185,8 +176,8 @@ def _refuse_extras(config: Mapping[str, Any], layers: int, max_positions: int) -
   kinds = config.get("layer_types")
   window = config.get("sliding_window", 4096)
   if kinds is not None:
-    if other := [kind for kind in kinds if kind != "full_attention"]:
-      raise checks.unsupported("Layer type", other[0], "full_attention")
+    for kind in kinds:
+      checks.among("Layer type", kind, ["full_attention"])
   elif (
     config.get("use_sliding_window")
     and window is not None

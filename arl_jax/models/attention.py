@@ -11,7 +11,7 @@ from jax.ad_checkpoint import checkpoint_name
 from arl_jax.models.interface import Attend
 
 ATTENDED = "attended"
-"""Names the results that are worth keeping for the backward pass."""
+"""The `checkpoint_name` of attention's results, which the backward pass keeps."""
 
 
 class KeyValues(NamedTuple):
@@ -44,7 +44,7 @@ def attention(
   kv_heads = blocks[0][0].keys.shape[1]
   grouped = (queries * dim**-0.5).reshape(batch, length, kv_heads, -1, dim)
 
-  # Queries are moved to where the keys lie, since the keys are many more.
+  # Queries are reshaped to the keys' layout, since there are many more keys.
   def to_keys(x: jax.Array, block: KeyValues) -> jax.Array:
     """`[B, T, kv_heads, group, x]` as `[N, kv_heads, B / N * T, group, x]`."""
     return x.reshape(len(block.keys), -1, *x.shape[2:]).swapaxes(1, 2)
@@ -87,10 +87,7 @@ def causal(length: int, kernel: Kernel = attention) -> Attend:
 def within(mask: jax.Array, kernel: Kernel) -> Attend:
   """Attention among the tokens of one pass, by a `[B, T, T]` mask."""
 
-  def attend(
-    queries: jax.Array, keys: jax.Array, values: jax.Array, cache: Any
-  ) -> tuple[jax.Array, KeyValues]:
-    del cache
+  def attend(queries: jax.Array, keys: jax.Array, values: jax.Array, cache: Any) -> Any:
     own = entry(keys, values)
     return kernel(queries, [(own, mask)]), own
 

@@ -38,6 +38,12 @@ def section(name: str, value: Any) -> Mapping[str, Any]:
   return value
 
 
+def among(name: str, value: Any, supported: list[Any]) -> None:
+  """Refuses a value that is not one of the `supported` values."""
+  if value not in supported:
+    raise unsupported(name, value, ", ".join(map(str, supported)))
+
+
 def unsupported(what: str, value: object, supported: str) -> UsageError:
   """An error for a feature that the decoder would not reproduce exactly."""
   return UsageError(f"{what} {value!r} is not supported. Supported: {supported}.")

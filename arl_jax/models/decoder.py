@@ -1,4 +1,4 @@
-"""The built-in model, and the two ways to get one."""
+"""The built-in decoder, either tiny and random or pretrained."""
 
 import os
 from collections.abc import Mapping
@@ -21,7 +21,7 @@ from arl_jax.models import (
   vision,
 )
 from arl_jax.models.architecture import Architecture
-from arl_jax.models.interface import Attend, Embedded, Model, Params, blind
+from arl_jax.models.interface import Attend, Embedded, Model, Params, no_encoder
 from arl_jax.models.network import UNSTACKED, Network, Options
 from arl_jax.models.vision import Vision
 
@@ -38,8 +38,6 @@ class Decoder(Model):
   encoder's are under `vision`.
 
   Attributes:
-    architecture: What the model computes.
-    options: What is trained.
     source: The hub name or folder that `load` reads; None for random weights.
     stop_ids: The tokens that end a reply, according to the model's configs.
     other_ids: The configs' `bos_token_id` and `pad_token_id`, kept for export.
@@ -93,26 +91,28 @@ class Decoder(Model):
   ) -> tuple[jax.Array, Any]:
     """Runs the layers. Products and the result have the dtype of `params`."""
     network = Network(self.architecture, self.options, attend)
-    variables = {"params": self._held(params), UNSTACKED: params.get(UNSTACKED, {})}
+    variables = {
+      "params": self._stop_frozen(params),
+      UNSTACKED: params.get(UNSTACKED, {}),
+    }
     hidden, entries = network.apply(variables, tokens, positions, cache, embedded)
     return hidden, entries
 
   def see(self, params: Params, images: jax.Array) -> jax.Array:
-    """`[B, vision.tokens, width]` vectors, from `[B, H, W, 3]` uint8 images."""
     network = self._encoder()
     if images.ndim != 4 or images.shape[-1] != 3 or images.dtype != jnp.uint8:
       raise UsageError(
         f"Images must be uint8 [batch, height, width, 3]; got {images.dtype} "
         f"{list(images.shape)}."
       )
-    variables = {"params": self._held(params)[layout.VISION]}
+    variables = {"params": self._stop_frozen(params)[layout.VISION]}
     pixels = encoder.pixels(images, network.vision.size)
     return cast(jax.Array, network.apply(variables, pixels))
 
   def image_frame(self, vocabulary: Any) -> tuple[list[int], int, list[int]]:
     """Idefics3's tokens around an image, or none for a model without `<image>`."""
     if not self.vision:
-      raise blind()
+      raise no_encoder()
     placeholder = self.vision.token_id
     if placeholder >= vocabulary.size:
       raise UsageError(
@@ -127,11 +127,10 @@ class Decoder(Model):
     return before, placeholder, after
 
   def output_matrix(self, params: Params) -> jax.Array:
-    """`[vocabulary, width]`: the head, or the embedding if the two are tied."""
-    return self._held(params)["embedding" if self.architecture.tied else "head"]
+    return self._stop_frozen(params)["embedding" if self.architecture.tied else "head"]
 
   def for_decoding(self, params: Params) -> Params:
-    """The weights, with each layer's matrices apart too where that is faster."""
+    """The weights, plus unstacked copies of the layers' matrices if that is faster."""
     stacks = {
       path: x
       for path, x in traverse_util.flatten_dict(params).items()
@@ -146,11 +145,9 @@ class Decoder(Model):
     return params | {UNSTACKED: traverse_util.unflatten_dict(matrices)}
 
   def load(self, key: jax.Array, shardings: Any) -> Params:
-    """The weights of `source` as float32; what it does not have is drawn from `key`.
+    """Float32 weights from `source`, if any. Whatever it lacks is drawn from `key`.
 
-    Args:
-      key: For the adapters, and for all weights if there is no source.
-      shardings: A sharding for each weight, or one for all.
+    `shardings` has a sharding for each weight, or one for all.
     """
     if self.source is None:
       return super().load(key, shardings)
@@ -172,11 +169,9 @@ class Decoder(Model):
     return traverse_util.unflatten_dict(weights)
 
   def axes(self, params: Params) -> Any:
-    """For each weight, the names of its axes."""
     return traverse_util.path_aware_map(lambda path, _: layout.axes(path), params)
 
   def trainable(self, params: Params) -> Any:
-    """For each weight, whether the options leave it to be trained."""
     return traverse_util.path_aware_map(lambda path, _: self._trains(path), params)
 
   def save_config(self, folder: str | os.PathLike[str]) -> None:
@@ -193,7 +188,7 @@ class Decoder(Model):
 
   def _encoder(self) -> encoder.Encoder:
     if not self.vision:
-      raise blind()
+      raise no_encoder()
     return encoder.Encoder(self.vision, self.architecture, self.options)
 
   def _trains(self, path: layout.Path) -> bool:
@@ -202,8 +197,8 @@ class Decoder(Model):
     below = path[0] in ("embedding", "frozen", layout.VISION)
     return not (self.options.frozen_layers and below)
 
-  def _held(self, params: Params) -> Params:
-    """The weights, with no gradient to those that are not trained."""
+  def _stop_frozen(self, params: Params) -> Params:
+    """The weights, with `stop_gradient` on the frozen weights."""
     own = {name: part for name, part in params.items() if name != UNSTACKED}
     return traverse_util.path_aware_map(
       lambda path, x: x if self._trains(path) else jax.lax.stop_gradient(x), own
@@ -228,19 +223,11 @@ def tiny(
 ) -> Decoder:
   """A small Qwen3 model with random weights and an untied head, to train from scratch.
 
+  The sizes are those of the `--model` flags with the same names. The MLP is three
+  times `width`, and any image encoder is as wide as the decoder.
+
   Args:
-    vocab_size: The number of tokens.
-    width: The size of the residual stream. The MLP is three times as wide.
-    layers: The number of layers.
-    heads: Query heads, each of size `width / heads`.
-    kv_heads: Key and value heads.
-    max_positions: The longest context.
-    options: What is trained.
     stop_ids: The tokens at which the exported model stops generating.
-    image_size: The side of the images that it sees, in pixels; 0 for no image encoder.
-    patch_size: The side of a patch, in pixels.
-    image_tokens: The positions that an image takes, a square number.
-    vision_layers: The layers of the image encoder, which is as wide as the decoder.
     image_token_id: The token that is recorded at each of an image's positions.
 
   Example:
@@ -280,7 +267,6 @@ def pretrained(
 
   Args:
     name_or_folder: A folder, or failing that a name on the hub.
-    options: What is trained.
     random_weights: Whether `load` draws the weights instead of reading them.
 
   Raises:

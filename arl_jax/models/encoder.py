@@ -88,7 +88,7 @@ class Encoder(nn.Module):
 
   @nn.nowrap
   def _embed(self, name: str, x: jax.Array, width: int, scale: float) -> jax.Array:
-    """A linear map from `[B, T, *inputs]`, which at first scales the spread so much."""
+    """A linear map from `[B, T, *inputs]`, initialised with a gain of `scale`."""
     init = nn.initializers.normal(scale / math.sqrt(math.prod(x.shape[2:])))
     weight = self.param(name, init, (width, *x.shape[2:]), jnp.float32)
     x = x.reshape(*x.shape[:2], -1).astype(weight.dtype)

@@ -1,8 +1,8 @@
-"""Attention through an accelerator's fused kernel, which never stores the scores."""
+"""Flash attention: an accelerator's fused kernel, which never stores the scores."""
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -30,20 +30,12 @@ class Implementation(NamedTuple):
   unit: int
 
 
-def _dot_product(
-  name: str, queries: jax.Array, keys: jax.Array, values: jax.Array, mask: jax.Array
-) -> jax.Array:
-  attend = functools.partial(jax.nn.dot_product_attention, implementation=name)  # type: ignore[arg-type]
-  return attend(queries, keys, values, mask=mask)
+def _dot_product(name: Any, *arrays: jax.Array) -> jax.Array:
+  q, k, v, mask = arrays
+  return jax.nn.dot_product_attention(q, k, v, mask=mask, implementation=name)
 
 
-def _splash(
-  interpret: bool,
-  queries: jax.Array,
-  keys: jax.Array,
-  values: jax.Array,
-  mask: jax.Array,
-) -> jax.Array:
+def _splash(interpret: bool, queries: jax.Array, *others: jax.Array) -> jax.Array:
   # Importing Pallas takes a second that other platforms need not pay.
   from jax.experimental.pallas.ops.tpu import splash_attention
 
@@ -54,7 +46,7 @@ def _splash(
     kernel.fwd_mask_info = kernel.fwd_mask_info._replace(is_dynamic_mask=True)
     return kernel(*(x.swapaxes(0, 1) for x in arrays)).swapaxes(0, 1)
 
-  return jax.lax.map(one_row, (queries * queries.shape[-1] ** -0.5, keys, values, mask))
+  return jax.lax.map(one_row, (queries * queries.shape[-1] ** -0.5, *others))
 
 
 IMPLEMENTATIONS = {
@@ -74,9 +66,9 @@ def attention(
 ) -> jax.Array:
   """`models.attention.attention`, by one of the `IMPLEMENTATIONS`.
 
-  The blocks are copied together, a shared one once for each row. That pays for long
-  runs of queries, not for decoding. Shapes that the kernel does not take, or that it
-  would mostly pad, go the plain way.
+  The blocks are concatenated, with a shared block copied for each row. That pays off
+  for many queries, not for decoding. Shapes that the kernel does not take, or that
+  would be mostly padding, fall back to plain attention.
   """
   kernel, unit = IMPLEMENTATIONS[name]
   batch, length, _, dim = queries.shape
@@ -112,7 +104,7 @@ def attention(
 
 @functools.cache
 def works(name: str) -> bool:
-  """Whether a kernel runs on this device, and agrees there with the plain path."""
+  """Whether a kernel runs on this device, and agrees there with plain attention."""
   rng = np.random.default_rng(0)
   shapes = [(2, 128, 4, 64), (2, 2, 256, 64), (2, 2, 256, 64)]
   arrays = [rng.normal(size=shape).astype(jnp.bfloat16) for shape in shapes]

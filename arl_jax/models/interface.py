@@ -38,11 +38,11 @@ class ImageShape(Protocol):
 class Model(abc.ABC):
   """A causal transformer, as pure functions of its weights.
 
-  The library owns attention, and so the masks, the cache, shared prompts and packing.
+  The library owns attention, and so masks, the KV cache, shared prompts and packing.
   A model computes everything else, one position at a time.
 
   Attributes:
-    max_positions: The longest context that the model can read.
+    max_positions: The maximum context length.
     stop_ids: Tokens that end a reply, beside those of the tokenizer and its template.
     reads_vectors: Whether `hidden` takes `embedded`. If not, it is never passed.
     vision: What `see` takes and gives; None for a model that reads only text.
@@ -87,7 +87,7 @@ class Model(abc.ABC):
     """`[vocabulary, width]`: logits are `hidden @ output_matrix.T`."""
 
   def see(self, params: Params, images: jax.Array) -> jax.Array:
-    """Vectors for `hidden` to read in place of tokens.
+    """Image embeddings, which `hidden` takes in place of token embeddings.
 
     Args:
       params: The weights, already cast to the compute dtype.
@@ -96,18 +96,14 @@ class Model(abc.ABC):
     Returns:
       `[B, vision.tokens, width]`, in the dtype of `params`.
     """
-    raise blind()
+    raise no_encoder()
 
   def image_frame(self, vocabulary: Any) -> tuple[list[int], int, list[int]]:
-    """The ids before an image, the id at each of its positions, and those after it.
-
-    Args:
-      vocabulary: The `arl_jax.text.vocabulary.Vocabulary` of the model's tokenizer.
-    """
-    raise blind()
+    """A `Vocabulary`'s ids before an image, at each of its positions, and after it."""
+    raise no_encoder()
 
   def for_decoding(self, params: Params) -> Params:
-    """What to give `hidden` in the many small passes of one rollout."""
+    """The weights to give `hidden` in a rollout's many small decode steps."""
     return params
 
   def load(self, key: jax.Array, shardings: Any) -> Params:
@@ -129,7 +125,7 @@ class Model(abc.ABC):
     return jax.tree.map(lambda _: True, params)
 
 
-def blind() -> UsageError:
+def no_encoder() -> UsageError:
   """An error for a model that is shown an image, and has no encoder."""
   return UsageError(
     "This model has no image encoder. Use one that has, such as "

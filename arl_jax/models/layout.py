@@ -123,7 +123,7 @@ def stored_shape(path: Path, shape: tuple[int, ...]) -> tuple[int, ...]:
 def stored_names(
   weights: Mapping[Path, Any], frozen_layers: int
 ) -> dict[Path, list[str]]:
-  """The tensors that store each of a model's weights: one a layer, if it is stacked."""
+  """The tensors that store each of a model's weights: one per layer, if stacked."""
   text = "model.text_model" if any(path[0] == VISION for path in weights) else "model"
 
   def names(path: Path, layers: int) -> list[str]:

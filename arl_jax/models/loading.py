@@ -18,9 +18,7 @@ _COMPARED_ROWS = 4096
 
 
 def read(
-  source: str,
-  wanted: Mapping[layout.Path, jax.ShapeDtypeStruct],
-  frozen_layers: int,
+  source: str, wanted: Mapping[layout.Path, jax.ShapeDtypeStruct], frozen_layers: int
 ) -> dict[layout.Path, jax.Array]:
   """Loads weights as float32, each process reading only the parts that it holds.
 
@@ -126,9 +124,7 @@ def _check(
 def _head_equals(files: Mapping[str, str], other: str, rows: int) -> bool:
   for start in range(0, rows, _COMPARED_ROWS):
     block = (slice(start, min(start + _COMPARED_ROWS, rows)),)
-    head, embedding = (
-      _block(files[name], name, block) for name in (layout.HEAD, other)
-    )
+    head, embedding = (_block(files[x], x, block) for x in (layout.HEAD, other))
     if not np.array_equal(head, embedding):
       return False
   return True

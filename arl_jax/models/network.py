@@ -14,7 +14,7 @@ from arl_jax.models.architecture import Architecture
 from arl_jax.models.interface import Attend, Embedded
 
 _FIRST_LOGIT_SCALE = 0.1
-"""The spread of a random model's logits: its first policy is close to uniform."""
+"""The standard deviation of initial logits, so the first policy is nearly uniform."""
 
 UNSTACKED = "unstacked"
 """An optional collection that holds each stacked kernel as a tuple of matrices."""
@@ -24,10 +24,10 @@ _PROJECTED = "projected"
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-  """What is trained, and what the backward pass keeps.
+  """Gradient checkpointing, LoRA and frozen layers.
 
   Attributes:
-    remat: Whether to keep only each layer's input, and compute the rest again.
+    remat: Gradient checkpointing: keep only each layer's input for the backward pass.
     lora_rank: Above 0, only adapters of this rank are trained (arXiv:2106.09685).
     lora_alpha: An adapter's output is multiplied by `lora_alpha / lora_rank`.
     frozen_layers: Above 0, the embedding, any image encoder and this many of the
@@ -52,14 +52,13 @@ class Options:
 
 
 def embedding_scale(architecture: Architecture) -> float:
-  """The spread of a random model's embedding, which is small if it is also the head."""
-  return (
-    _FIRST_LOGIT_SCALE / math.sqrt(architecture.width) if architecture.tied else 1.0
-  )
+  """The initial embedding's standard deviation, which is small if the head is tied."""
+  small = _FIRST_LOGIT_SCALE / math.sqrt(architecture.width)
+  return small if architecture.tied else 1.0
 
 
 def recomputed(layer: type[nn.Module], options: Options) -> Any:
-  """A layer that is computed again in the backward pass, wholly or in part."""
+  """A layer with gradient checkpointing: full with `remat`, and otherwise partial."""
   # Even without `remat`, only projections' and attention's results are kept. The rest
   # is cheaper to compute again than to store and fetch, and is most of the memory.
   kept = jax.checkpoint_policies.save_only_these_names(_PROJECTED, attention.ATTENDED)
@@ -190,11 +189,9 @@ class Network(nn.Module):
     if frozen:
       lower = jax.lax.stop_gradient(jax.tree.map(lambda x: x[:frozen], cache))
       cache = jax.tree.map(lambda x: x[frozen:], cache)
-      stream, lower_entries = jax.lax.stop_gradient(
-        self._stack("frozen", frozen, Options())(
-          stream, jnp.arange(frozen), lower, rotation
-        )
-      )
+      stack = self._stack("frozen", frozen, Options())
+      outputs = stack(stream, jnp.arange(frozen), lower, rotation)
+      stream, lower_entries = jax.lax.stop_gradient(outputs)
     trained = self._stack("layers", a.layers - frozen, self.options)
     stream, entries = trained(stream, jnp.arange(a.layers - frozen), cache, rotation)
     if frozen:

@@ -1,4 +1,4 @@
-"""Products with weights, in the forms that XLA's CPU kernels run fastest.
+"""Matrix products with weights, in the forms that XLA's CPU kernels run fastest.
 
 Every kernel there copies its right operand into a layout of its own, and the fast
 bfloat16 one takes only `[m, k] x [k, n]`. Accelerators get the ordinary product.
@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-# Up to so many rows, copying a matrix that is too large for the nearest caches costs
+# Up to this many rows, copying a matrix that is too large for the nearest caches costs
 # as much as multiplying by it.
 _FEW_ROWS, _LARGE_MATRIX = 64, 2**16
 _MOST_UNSTACKED_BYTES = 2**31
@@ -30,7 +30,7 @@ def project(x: jax.Array, matrix: jax.Array, dtype: DTypeLike) -> jax.Array:
 
 
 def worth_unstacking(stacks: Sequence[jax.Array]) -> bool:
-  """Whether a loop over layers gains from a second copy of these, one layer apart.
+  """Whether a loop over layers gains from unstacked copies of these weights.
 
   On a CPU, taking a layer out of its stack copies it, in every pass.
   """
@@ -44,7 +44,7 @@ def worth_unstacking(stacks: Sequence[jax.Array]) -> bool:
 def project_one_of(
   x: jax.Array, matrices: Sequence[jax.Array], index: jax.Array
 ) -> jax.Array:
-  """`project` with `matrices[index]`, read where it lies."""
+  """`project` with `matrices[index]`, without copying the matrix."""
   product = jax.jit(functools.partial(project, dtype=x.dtype), inline=True)
   return jax.lax.switch(index, [lambda m=m: product(x, m) for m in matrices])
 

@@ -33,15 +33,15 @@ _SETTINGS = {
 
 @dataclasses.dataclass(frozen=True)
 class Rope:
-  """How positions turn queries and keys. Fields are named as in `config.json`.
+  """RoPE's settings. Fields are named as in `config.json`.
 
   Attributes:
     rope_type: "default", "linear", "llama3" or "yarn" (arXiv:2309.00071).
-    theta: The base: pair i of a head of size d turns by `theta ** (-2i / d)` a token.
-    factor: By how much a scaling slows the pairs that it slows fully.
+    theta: The base: pair i of a head of size d has frequency `theta ** (-2i / d)`.
+    factor: The scaling factor, which divides the frequency of a fully scaled pair.
     original_max_position_embeddings: The context's length before scaling.
-    low_freq_factor: llama3: pairs with fewer turns in that length are slowed fully.
-    high_freq_factor: llama3: pairs with more turns are left alone.
+    low_freq_factor: llama3: pairs with fewer cycles in that length are fully scaled.
+    high_freq_factor: llama3: pairs with more cycles are not scaled.
     beta_slow: yarn: as `low_freq_factor`.
     beta_fast: yarn: as `high_freq_factor`.
     truncate: yarn: whether those two bounds are rounded outwards to whole pairs.
@@ -67,9 +67,8 @@ class Rope:
       raise checks.unsupported("RoPE setting", nested, "one mapping for all layers")
     outer = {key: config.get(key) for key in ("rope_theta", "partial_rotary_factor")}
     given = {k: v for k, v in {**outer, **nested}.items() if v is not None}
-    kind = nested.get("rope_type", nested.get("type", "default"))
-    if kind not in tuple(_SETTINGS):
-      raise checks.unsupported("RoPE type", kind, ", ".join(_SETTINGS))
+    kind: Any = nested.get("rope_type", nested.get("type", "default"))
+    checks.among("RoPE type", kind, [*_SETTINGS])
     if (share := given.get("partial_rotary_factor", 1)) != 1:
       raise checks.unsupported("partial_rotary_factor", share, "1 (whole heads)")
 
@@ -96,7 +95,7 @@ class Rope:
     return {"rope_theta": self.theta, "rope_scaling": scaling}
 
   def frequencies(self, head_dim: int) -> np.ndarray:
-    """`[head_dim / 2]` float32: the radians that each pair turns for each token."""
+    """`[head_dim / 2]` float32: each pair's rotation per token, in radians."""
     # Float32, as in pretraining: a rounding difference is multiplied by the position.
     pairs = np.arange(head_dim // 2, dtype=np.float32)
     plain = 1 / np.float32(self.theta) ** (2 * pairs / head_dim)
@@ -110,7 +109,7 @@ class Rope:
     return (plain * (1 - slowed) + plain / self.factor * slowed).astype(np.float32)
 
   def _yarn_ramp(self, head_dim: int) -> tuple[float, float]:
-    """The pairs at which slowing starts and is complete."""
+    """The pairs at which scaling starts and is complete."""
     most_turns = self.original_max_position_embeddings / math.tau
     first, last = (
       head_dim / 2 * math.log(most_turns / turns, self.theta)
@@ -146,7 +145,7 @@ def _yarn_defaults(given: Mapping[str, Any], max_positions: int) -> dict[str, An
 
 
 def rotate(x: jax.Array, rotation: tuple[jax.Array, jax.Array]) -> jax.Array:
-  """Turns `[B, T, heads, d]` in float32, pairing entry i with entry i + d / 2."""
+  """Rotates `[B, T, heads, d]` in float32, pairing entry i with entry i + d / 2."""
   cos, sin = rotation
   first, second = jnp.split(x.astype(jnp.float32), 2, -1)
   return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1)

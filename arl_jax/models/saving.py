@@ -49,8 +49,7 @@ def export(
   the first one writes. An earlier export of the same kind in `folder` is replaced.
 
   Args:
-    decoder: The model.
-    params: Its weights, in any float dtype and any sharding.
+    params: The weights, in any float dtype and any sharding.
     folder: Where to write; made if need be.
     adapter_only: Whether to write only the LoRA adapters, in PEFT's format.
     base_name: The hub name or folder of the model that training started from, which an
@@ -187,7 +186,7 @@ def _write_adapter(
 
 
 def _write_together(out: epath.Path, files: Mapping[str, list[_Tensor]]) -> None:
-  """An earlier export's files are replaced only once all the new ones are whole."""
+  """An earlier export's files are replaced only once all new files are complete."""
   partial = {name: out / f".{name}.partial" for name in files}
   try:
     for name, tensors in files.items():

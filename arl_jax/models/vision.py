@@ -10,7 +10,6 @@ from arl_jax.models import checks
 
 FAMILY, CLASS = "idefics3", "Idefics3ForConditionalGeneration"
 
-_ACTIVATION = "gelu_pytorch_tanh"
 # What transformers assumes for a key that a config leaves out.
 _DEFAULTS = {
   "hidden_size": 1152,
@@ -20,7 +19,7 @@ _DEFAULTS = {
   "num_channels": 3,
   "image_size": 224,
   "patch_size": 32,
-  "hidden_act": _ACTIVATION,
+  "hidden_act": "gelu_pytorch_tanh",
   "layer_norm_eps": 1e-6,
 }
 _PIXELS = {
@@ -40,10 +39,8 @@ class Vision:
     size: The side of the square image, in pixels.
     patch: The side of a patch, in pixels.
     merge: The side of the square of patches that makes one position, in patches.
-    width: The size of the encoder's residual stream.
-    mlp_width: The size of its MLP's hidden layer.
-    layers: The number of its layers; may be 0.
-    heads: The number of its attention heads.
+    width: The encoder's hidden size. `mlp_width`, `heads` and `layers` are also the
+      encoder's, which may have no layers.
     token_id: The token that is recorded at each of an image's positions.
     norm_epsilon: Added to the variance in each layer norm.
   """
@@ -80,8 +77,7 @@ class Vision:
     """Reads the contents of an Idefics3 `config.json`."""
     own = {**_DEFAULTS, **checks.section("vision_config", config.get("vision_config"))}
     for key in ("hidden_act", "num_channels"):
-      if own[key] != _DEFAULTS[key]:
-        raise checks.unsupported(f"vision_config.{key}", own[key], str(_DEFAULTS[key]))
+      checks.among(f"vision_config.{key}", own[key], [_DEFAULTS[key]])
 
     def size(key: str, least: int = 1) -> int:
       return checks.whole(f"vision_config.{key}", own[key], least)
@@ -99,7 +95,7 @@ class Vision:
     )
 
   def to_config(self) -> dict[str, Any]:
-    """An Idefics3 config, but for what describes the decoder."""
+    """An Idefics3 config, without the decoder's part."""
     return {
       "architectures": [CLASS],
       "model_type": FAMILY,
@@ -160,5 +156,4 @@ def tiny(
 def check_preprocessor(config: Mapping[str, Any]) -> None:
   """Refuses a `preprocessor_config.json` that does not scale pixels to [-1, 1]."""
   for key, expected in _PIXELS.items():
-    if config.get(key, expected) != expected:
-      raise checks.unsupported(key, config[key], str(expected))
+    checks.among(key, config.get(key, expected), [expected])

@@ -107,7 +107,7 @@ def test_files_as_people_save_them(tmp_path, text):
     ("sft", '{"prompt": "a", "Prompt": "b"}', "two keys 'prompt'"),
     ("sft", {"text": "a"}, "messages, or prompt and completion; it has text"),
     ("sft", {"messages": chat("a")}, "no reply of the assistant"),
-    ("sft", {"messages": chat("a", first=1)}, "'assistant' stands where one of 'user'"),
+    ("sft", {"messages": chat("a", first=1)}, "role 'assistant' where 'user'"),
     ("sft", {"messages": chat("a", ["b"])}, "Expected text"),
     ("dpo", CLEAN, "line 1: There is no 'chosen'"),
     ("dpo", {"chosen": "yes", "rejected": "no"}, "There is no 'prompt'"),
