@@ -12,10 +12,11 @@ from jax.typing import ArrayLike
 
 from arl_jax import errors
 from arl_jax._utils import masked
+from arl_jax._utils.masked import Scalar
 
 __all__ = ["gae", "gigpo", "grpo", "reinforce_pp", "rloo"]
 
-_Scalar = float | jax.Array
+_Pair = tuple[jax.Array, jax.Array]
 
 
 def grpo(
@@ -23,8 +24,8 @@ def grpo(
   group_ids: ArrayLike,
   *,
   normalize_std: bool = True,
-  ddof: _Scalar = 1,
-  eps: _Scalar = 1e-6,
+  ddof: Scalar = 1,
+  eps: Scalar = 1e-6,
 ) -> jax.Array:
   """Rewards standardised within groups (GRPO, arXiv:2402.03300).
 
@@ -52,17 +53,11 @@ def grpo(
 
 
 def rloo(rewards: ArrayLike, group_ids: ArrayLike) -> jax.Array:
-  """Rewards less a leave-one-out baseline (RLOO, arXiv:2402.14740).
+  """Rewards minus a leave-one-out baseline (RLOO, arXiv:2402.14740).
 
   A = reward - mean of the other rewards in the group. The baseline does not depend
-  on the episode's own actions, so the policy gradient stays unbiased.
-
-  Args:
-    rewards: `[B]`, one for each episode.
-    group_ids: `[B]` integers, equal for episodes of the same task.
-
-  Returns:
-    `[B]`; exactly 0 in a tied group and in a group of one.
+  on the episode's own actions, so the policy gradient stays unbiased. As in `grpo`,
+  all arrays are `[B]`, and A is exactly 0 in a tied group and in a group of one.
 
   Example:
     >>> rloo(jnp.array([1.0, 4.0, 6.0]), jnp.array([0, 0, 1])).tolist()
@@ -78,9 +73,9 @@ def reinforce_pp(
   rewards: ArrayLike,
   mask: ArrayLike,
   *,
-  gamma: _Scalar = 1.0,
-  ddof: _Scalar = 1,
-  eps: _Scalar = 1e-8,
+  gamma: Scalar = 1.0,
+  ddof: Scalar = 1,
+  eps: Scalar = 1e-8,
 ) -> jax.Array:
   """Returns standardised over the whole batch (REINFORCE++, arXiv:2501.03262).
 
@@ -119,8 +114,8 @@ def gae(
   values: ArrayLike,
   mask: ArrayLike,
   *,
-  gamma: _Scalar = 1.0,
-  lam: _Scalar = 0.95,
+  gamma: Scalar = 1.0,
+  lam: Scalar = 0.95,
   bootstrap: ArrayLike | None = None,
 ) -> tuple[jax.Array, jax.Array]:
   """Generalised advantage estimation (arXiv:1506.02438).
@@ -134,7 +129,7 @@ def gae(
     values: `[B, T]`, the critic's estimate before each action.
     mask: `[B, T]` bool, true where the policy acted.
     gamma: The discount, applied once for each unmasked position.
-    lam: From 0 (one-step temporal differences) to 1 (whole returns less values).
+    lam: From 0 (one-step temporal differences) to 1 (whole returns minus values).
     bootstrap: `[B]`, the value that follows each row's last unmasked position: the
       critic's estimate if the episode was cut short, 0 if it ended. None is all 0.
 
@@ -150,9 +145,7 @@ def gae(
   mask, rewards, values = masked.tokens(mask, rewards, values)
   last = jnp.zeros(len(mask), jnp.float32) if bootstrap is None else bootstrap
 
-  def step(
-    following: jax.Array, column: tuple[jax.Array, jax.Array]
-  ) -> tuple[jax.Array, jax.Array]:
+  def step(following: jax.Array, column: _Pair) -> _Pair:
     value, acted = column
     return jnp.where(acted, value, following), following
 
@@ -170,11 +163,11 @@ def gigpo(
   trajectory_ids: ArrayLike,
   anchor_ids: ArrayLike,
   *,
-  step_weight: _Scalar = 1.0,
+  step_weight: Scalar = 1.0,
   episode_stats: str = "trajectories",
   normalize_std: bool = False,
-  ddof: _Scalar = 1,
-  eps: _Scalar = 1e-6,
+  ddof: Scalar = 1,
+  eps: Scalar = 1e-6,
 ) -> jax.Array:
   """Group-in-group advantages of environment steps (GiGPO, arXiv:2505.10978).
 
@@ -197,9 +190,6 @@ def gigpo(
   Returns:
     `[N]`. Each term is exactly 0 where the returns it compares are tied or alone.
 
-  Raises:
-    UsageError: If `episode_stats` is unknown.
-
   Example:
     >>> returns = jnp.array([1.0, 1.0, 0.0])
     >>> groups, trajectories, anchors = jnp.array([[0, 0, 0], [1, 1, 2], [5, 6, 5]])
@@ -220,7 +210,7 @@ def gigpo(
   return by_episode + step_weight * by_step
 
 
-def _segments(x: jax.Array, *ids: ArrayLike) -> tuple[jax.Array, jax.Array]:
+def _segments(x: jax.Array, *ids: ArrayLike) -> _Pair:
   """Partitions the N entries of `x` into segments that agree on all `ids`.
 
   Returns:
@@ -243,9 +233,7 @@ def _total(x: jax.Array, segments: jax.Array, counted: jax.Array) -> jax.Array:
   return jax.ops.segment_sum(jnp.where(counted, x, 0.0), segments, len(x))[segments]
 
 
-def _center(
-  x: jax.Array, segments: jax.Array, counted: jax.Array
-) -> tuple[jax.Array, jax.Array]:
+def _center(x: jax.Array, segments: jax.Array, counted: jax.Array) -> _Pair:
   """For each entry, its deviation from its segment's mean, and that segment's size."""
   # The float32 mean of seven 0.35s is not 0.35, and dividing by a tiny deviation would
   # turn that error into a signal. Measured from one member, ties are exactly 0.
@@ -259,8 +247,8 @@ def _standardize(
   segments: jax.Array,
   counted: jax.Array,
   normalize_std: bool,
-  ddof: _Scalar,
-  eps: _Scalar,
+  ddof: Scalar,
+  eps: Scalar,
 ) -> jax.Array:
   """Centres, and optionally scales, by the counted entries of each segment."""
   deviations, size = _center(x, segments, counted)
@@ -280,12 +268,10 @@ def _divide(deviations: jax.Array, scale: jax.Array) -> jax.Array:
   return deviations / jnp.where(scale == 0, 1.0, scale)
 
 
-def _discounted_sum(x: jax.Array, mask: jax.Array, discount: _Scalar) -> jax.Array:
+def _discounted_sum(x: jax.Array, mask: jax.Array, discount: Scalar) -> jax.Array:
   """Solves y = x + discount * y' along the unmasked positions of each row."""
 
-  def step(
-    following: jax.Array, column: tuple[jax.Array, jax.Array]
-  ) -> tuple[jax.Array, jax.Array]:
+  def step(following: jax.Array, column: _Pair) -> _Pair:
     term, acted = column
     total = term + jnp.asarray(discount, jnp.float32) * following
     return jnp.where(acted, total, following), jnp.where(acted, total, 0.0)

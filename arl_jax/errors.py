@@ -35,7 +35,7 @@ def check_range(name: str, value: float, low: float, high: float) -> None:
 
 @contextlib.contextmanager
 def located(where: object) -> Iterator[None]:
-  """Puts a place, such as a file's line, before the message of a `UsageError`."""
+  """Puts a location, such as a file's line, before the message of a `UsageError`."""
   try:
     yield
   except UsageError as error:
@@ -43,16 +43,16 @@ def located(where: object) -> Iterator[None]:
 
 
 def first_line(error: BaseException) -> str:
-  """The start of another library's message, to quote in one of ours."""
+  """The start of another library's message, to quote in our own."""
   return str(error).strip().partition("\n")[0][:200]
 
 
 def unknown(
   kind: str, name: object, known: Iterable[str], hint: str = ""
 ) -> UsageError:
-  """An error for a name that is not among `known`, offering the nearest one.
+  """An error for a name that is not among `known`, suggesting the nearest name.
 
-  If none is near, it gives the `hint`, or else lists them all.
+  If no name is near, the error gives the `hint`, or else lists all known names.
 
   >>> print(unknown("environment", "gess", ["guess", "sokoban"]))
   Unknown environment 'gess'. Did you mean 'guess'?

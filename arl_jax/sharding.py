@@ -39,12 +39,7 @@ def make_mesh(data: int = 1, fsdp: int = 1, tensor: int = 1) -> Mesh:
       f"and there are {len(devices)}. Change the --mesh flags, or simulate devices on "
       f"a CPU with XLA_FLAGS=--xla_force_host_platform_device_count={needed}."
     )
-  return jax.make_mesh(
-    shape,
-    AXES,
-    axis_types=_AUTO,
-    devices=devices[:needed],
-  )
+  return jax.make_mesh(shape, AXES, axis_types=_AUTO, devices=devices[:needed])
 
 
 def local_mesh() -> Mesh:
@@ -53,7 +48,7 @@ def local_mesh() -> Mesh:
 
 
 def shards(mesh: Mesh, axis: str) -> int:
-  """Into how many parts the mesh cuts an array axis of this name."""
+  """The number of shards of an array axis with this name."""
   return math.prod(mesh.shape[name] for name in RULES[axis])
 
 
@@ -70,7 +65,7 @@ def named(mesh: Mesh, shape: Sequence[int] = (), axes: Axes = ()) -> NamedShardi
 
 
 def of_tree(mesh: Mesh, arrays: Any, axes: Any) -> Any:
-  """The sharding of each array, given a like tree of tuples of axis names."""
+  """The sharding of each array, given a matching tree of tuples of axis names."""
   return jax.tree.map(lambda x, names: named(mesh, x.shape, names), arrays, axes)
 
 
@@ -89,7 +84,7 @@ def placed(shapes: Any, shardings: Any) -> Any:
 
 
 def stacked(shapes: Any, count: int) -> Any:
-  """Placed shapes, with a new first axis that is not split."""
+  """Shapes with shardings, with a new first axis of `count` that is replicated."""
 
   def stack(x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
     where = NamedSharding(x.sharding.mesh, PartitionSpec(None, *x.sharding.spec))
@@ -99,7 +94,7 @@ def stacked(shapes: Any, count: int) -> Any:
 
 
 def constrain(mesh: Mesh, arrays: Any, *axes: str | None) -> Any:
-  """Inside `jit`, lays out every array of a tree by the names of its first axes."""
+  """Inside `jit`, shards every array of a tree by the names of its first axes."""
   return jax.tree.map(
     lambda x: jax.lax.with_sharding_constraint(x, named(mesh, x.shape, axes)), arrays
   )

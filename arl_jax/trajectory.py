@@ -4,7 +4,7 @@ Shapes: P prefixes of up to L tokens, R rows of up to T tokens, N episodes of up
 turns, and at most E listed choices for a token. A context is a prefix followed by a
 row. Each prefix owns R / P consecutive rows, so cutting every table into equal parts
 keeps a prefix with its rows. Each episode owns R / N consecutive rows, in the order
-that it wrote them, of which the last may be empty. All padding is on the right.
+they were written; the later rows may be empty. All padding is on the right.
 """
 
 import dataclasses
@@ -31,7 +31,7 @@ class Source(enum.IntEnum):
   """Who wrote a token.
 
   Only `SAMPLED` tokens get a policy gradient; those from `SEARCH` are imitated. At an
-  `IMAGE` or a `LATENT` the model reads a vector, and the id only holds the place.
+  `IMAGE` or a `LATENT` the model's input is a vector, and the id is a placeholder.
   """
 
   PADDING = 0
@@ -81,7 +81,7 @@ class Allowed:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Tokens:
-  """What is written down with each token, at the moment it joins a row.
+  """What is recorded for each token when it is appended to a row.
 
   Attributes:
     ids: `[R, T]` int32.
@@ -91,9 +91,9 @@ class Tokens:
     log_prob: `[R, T]` float32, of a sampled token within that set; otherwise 0.
     value: `[R, T]` float32, the critic's estimate just before a sampled token.
     version: `[R, T]` int32, the training step whose policy sampled the token.
-    vector: `[R, T, width]` float32, what the sampler read at an image or a latent;
+    vector: `[R, T, width]` float32, the input embedding at an image or a latent;
       `None` if the agent has neither.
-    pixels: `[R, T, n]` uint8, each image's bytes, dealt out in order over its
+    pixels: `[R, T, n]` uint8, each image's bytes, split in order over its
       positions; `None` if the agent sees none.
   """
 
@@ -130,7 +130,7 @@ class Tokens:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Prefixes:
-  """The beginnings that rows share.
+  """The prompts that rows share.
 
   Attributes:
     ids: `[P, L]` int32.
@@ -196,21 +196,21 @@ class Episodes:
   Attributes:
     group: `[N]` int32; episodes of one group play one task and share a baseline.
     task: `[N]` uint32, a hash of the task.
-    task_seed: `[N, 2]` uint32, the key that drew the task. For a hosted one, its
-      place among the tasks, and 1 for training or 2 for testing.
+    task_seed: `[N, 2]` uint32, the key that drew the task. In a hosted environment,
+      the task's index, and 1 for training or 2 for testing.
     seed: `[N, 2]` uint32, the key behind the episode's sampling and chance events.
-    turns: `[N]` int32, the number played.
+    turns: `[N]` int32, the number of turns played.
     ending: `[N]` int32, an `Ending`.
     difficulty: `[N]` int32, the level that the task was drawn at.
-    member: `[N]` int32, the environment of a mixture that it played, or its seat or
-      role; otherwise 0.
-    answer: `[N]` uint32, a hash of its last valid command; 0 if it gave none.
-    searched: `[N]` bool, whether search chose for it; `None` without search.
-    store: `[N, ...]`, what a lasting store held at its end; `None` without one.
-    given: `[N, ...]` by name, what else it takes to play it again; `None` if nothing.
-      `levels` and `store` are its `Tasks`' own. `moves` has the actions of models in
-      other seats, by the turns of all seats together, and `proposal` the action that
-      set its task; both as tokens, padded with -1.
+    member: `[N]` int32, the episode's environment in a mixture, or its seat or role;
+      otherwise 0.
+    answer: `[N]` uint32, a hash of the last valid command; 0 if there was none.
+    searched: `[N]` bool, whether search chose its actions; `None` without search.
+    store: `[N, ...]`, a lasting store's final contents; `None` without such a store.
+    given: `[N, ...]` by name, other inputs needed to replay the episode, or `None`.
+      `levels` and `store` come from its `Tasks`. `moves` has the actions of models in
+      other seats, indexed by the turns of all seats together, and `proposal` the
+      action that proposed the task; both as tokens, padded with -1.
   """
 
   group: jax.Array
@@ -233,7 +233,7 @@ class Episodes:
 
   @property
   def counted(self) -> jax.Array:
-    """`[N]` bool, whether it speaks for the policy: no search, no outside fault."""
+    """`[N]` bool, the episodes that the policy sampled, with no environment error."""
     sound = self.ending != Ending.ENVIRONMENT_ERROR
     return sound if self.searched is None else sound & ~self.searched
 
@@ -244,7 +244,7 @@ class Trajectory:
   """A batch of episodes, token by token.
 
   Attributes:
-    trace: `[R, T]` by name, what an update did with each token; `None` before one.
+    trace: `[R, T]` by name, what the update did with each token; `None` before it.
   """
 
   prefixes: Prefixes
@@ -271,15 +271,14 @@ class Trajectory:
   def sum_by_turn(self, by_token: jax.Array) -> jax.Array:
     """`[N, K]` float32: the sum of an `[R, T]` array over each turn's tokens."""
     places = self.rows.episode[:, None], self.rows.tokens.turn
-    return (
-      jnp.zeros(self.turns.valid.shape).at[places].add(by_token.astype(jnp.float32))
-    )
+    zeros = jnp.zeros(self.turns.valid.shape)
+    return zeros.at[places].add(by_token.astype(jnp.float32))
 
   def with_tokens(self, tokens: Tokens) -> "Trajectory":
-    """A copy with these in its rows."""
+    """A copy with these tokens in its rows."""
     return dataclasses.replace(self, rows=dataclasses.replace(self.rows, tokens=tokens))
 
   def with_rewards(self, **components: jax.Array) -> "Trajectory":
-    """A copy with these `[N, K]` rewards added, or in the place of their namesakes."""
+    """A copy with these `[N, K]` rewards added. A name already in use is replaced."""
     turns = dataclasses.replace(self.turns, rewards=self.turns.rewards | components)
     return dataclasses.replace(self, turns=turns)

@@ -33,7 +33,7 @@ def load(path: str) -> Any:
 
 
 def function(path: str, *parameters: str) -> Callable[..., Any]:
-  """The function that `module:name` names, which must take such arguments."""
+  """The function that `module:name` names, which must accept these arguments."""
   found = load(path)
   try:
     inspect.signature(found).bind(*parameters)
@@ -56,7 +56,7 @@ def name_of(thing: Any) -> str:
 
 
 def require(module: str, extra: str) -> None:
-  """Refuses to go on without a top-level module, which it does not import."""
+  """Raises unless a top-level module is installed, without importing the module."""
   if importlib.util.find_spec(module) is None:
     raise UsageError(
       f'This needs {module}. In the arl_jax folder, run: pip install ".[{extra}]"'

@@ -1,11 +1,11 @@
-"""Text within a length, text that any tokenizer takes, and what texts share."""
+"""Truncating text, cleaning it for tokenizers, and common prefixes."""
 
 from collections.abc import Sequence
 from typing import Any
 
 
 def without_middle(items: Any, most: int, mark: Any = "[...]") -> Any:
-  """At most `most` of a text or a list: both ends, since questions often come last.
+  """Truncates a text or a list in the middle, since questions often come last.
 
   >>> without_middle("abcdefghijklmnopqrstuvwxyz", 13)
   'abcd[...]wxyz'
@@ -28,17 +28,17 @@ def without_end(text: str, most: int) -> str:
 
 
 def encodable(text: str) -> str:
-  """Without halves of surrogate pairs, which JSON can hold and no tokenizer takes."""
+  """Replaces lone surrogates, which JSON can hold and no tokenizer accepts."""
   return text.encode(errors="replace").decode()
 
 
 def as_message(text: str) -> str:
-  """A message of a chat, as models are trained on it."""
+  """Text as a chat message: encodable, with plain line feeds, and stripped."""
   return encodable(text).replace("\r\n", "\n").strip()
 
 
 def shared_start(sequences: Sequence[Any]) -> Any:
-  """The longest beginning that some strings, or some lists, have in common."""
+  """The longest common prefix of strings or of lists."""
   first, last = min(sequences), max(sequences)
   pairs = enumerate(zip(first, last, strict=False))
   return first[: next((i for i, (a, b) in pairs if a != b), len(first))]

@@ -4,7 +4,8 @@ Arithmetic and results are float32. Masked positions may hold anything, NaN incl
 and are 0 in every `[B, T]` result and gradient. Old, reference and rollout inputs,
 advantages and returns are constants: no gradient reaches them. A log-ratio that is
 exponentiated counts as at most 20, and has no gradient beyond that. Numeric
-hyper-parameters may be traced; strings and None must be static.
+hyper-parameters may be traced; strings and None must be static. An unknown name of a
+mode, an estimator or a level raises `UsageError`.
 """
 
 from arl_jax.losses.policy import (

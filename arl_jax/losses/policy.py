@@ -128,17 +128,7 @@ def cispo(
 
   loss = -stop_gradient(clip(r, 1 - clip_low, 1 + clip_high)) * A * log_probs, where
   r = exp(log_probs - old_log_probs). A clipped token keeps a gradient, unlike in PPO.
-
-  Args:
-    log_probs: `[B, T]` under the current policy; the only input with a gradient.
-    old_log_probs: `[B, T]` under the policy before the update.
-    advantages: `[B, T]`, A above.
-    mask: `[B, T]` bool, true where the policy chose the token.
-    clip_low: How far the weight may fall below 1; 1 leaves it unbounded below.
-    clip_high: How far it may rise above 1.
-
-  Returns:
-    `[B, T]`, to be passed to `aggregate`.
+  A `clip_low` of 1 sets no lower bound. Arrays and result are `[B, T]`, as in `ppo`.
 
   Example:
     >>> log_probs, old = jnp.array([[-1.0, -1.0]]), jnp.array([[-1.0, -9.0]])
@@ -165,17 +155,8 @@ def sapo(
 
   loss = -A * (4 / tau) * sigmoid(tau * (r - 1)), where
   r = exp(log_probs - old_log_probs). At r = 1 the gradient is that of REINFORCE.
-
-  Args:
-    log_probs: `[B, T]` under the current policy; the only input with a gradient.
-    old_log_probs: `[B, T]` under the policy before the update.
-    advantages: `[B, T]`, A above.
-    mask: `[B, T]` bool, true where the policy chose the token.
-    tau_pos: tau where A > 0. The larger it is, the sooner the gate closes.
-    tau_neg: tau elsewhere.
-
-  Returns:
-    `[B, T]`, to be passed to `aggregate`.
+  tau is `tau_pos` where A > 0, and `tau_neg` elsewhere; a larger tau closes the gate
+  sooner. Arrays and result are `[B, T]`, as in `ppo`.
 
   Example:
     >>> x = jnp.zeros((1, 2))
@@ -240,17 +221,8 @@ def gmpo(
 
   loss = -A * exp(mean(e)) over the row's unmasked tokens. With
   d = log_probs - old_log_probs, e = min(d, clip_high) if A > 0, else max(d, -clip_low).
-
-  Args:
-    log_probs: `[B, T]` under the current policy; the only input with a gradient.
-    old_log_probs: `[B, T]` under the policy before the update.
-    advantages: `[B]`, A above; ignored for an empty row.
-    mask: `[B, T]` bool, true where the policy chose the token.
-    clip_low: How far the log of a token's ratio may fall below 0.
-    clip_high: How far it may rise above 0.
-
-  Returns:
-    `[B]`; 0 for an empty row.
+  Unlike in `ppo`, the clip range therefore applies to the log of a token's ratio.
+  As in `gspo`, `advantages` and the result are `[B]`, and the other arrays `[B, T]`.
 
   Example:
     >>> log_probs, old = jnp.array([[-1.0, -3.5]]), jnp.array([[-3.0, -3.0]])
@@ -286,9 +258,6 @@ def kl(
 
   Returns:
     `[B, T]`; exactly 0 where the two log-probabilities are equal.
-
-  Raises:
-    UsageError: If `estimator` is unknown.
 
   Example:
     >>> log_probs, ref = jnp.array([[-1.0, -1.0]]), jnp.array([[-1.0, -4.0]])
@@ -365,9 +334,6 @@ def importance_weights(
 
   Returns:
     `[B, T]` with no gradient, to multiply a per-token loss.
-
-  Raises:
-    UsageError: If `level` is unknown.
 
   Example:
     >>> log_probs, rollout = jnp.array([[-1.0, -1.0]]), jnp.array([[-1.0, -3.0]])

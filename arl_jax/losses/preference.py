@@ -32,7 +32,7 @@ def dpo(
     ref_chosen_log_probs: `[B]`, as `chosen_log_probs` under the reference.
     ref_rejected_log_probs: `[B]`, as `rejected_log_probs` under the reference.
     beta: How strongly the policy is held to the reference.
-    label_smoothing: The assumed chance that a label is wrong.
+    label_smoothing: The assumed probability that a label is wrong.
 
   Returns:
     `[B]`, one loss for each pair.
@@ -62,16 +62,7 @@ def ipo(
   loss = (h - 1 / (2 * beta))^2, where
   h = (chosen - ref_chosen) - (rejected - ref_rejected). Nothing is divided by length
   here: pass sums over tokens to follow the paper, or means to follow TRL's trainer.
-
-  Args:
-    chosen_log_probs: `[B]`, of the preferred response.
-    rejected_log_probs: `[B]`, of the other response.
-    ref_chosen_log_probs: `[B]`, as `chosen_log_probs` under the reference.
-    ref_rejected_log_probs: `[B]`, as `rejected_log_probs` under the reference.
-    beta: The paper's tau; how strongly the policy is held to the reference.
-
-  Returns:
-    `[B]`, one loss for each pair.
+  `beta` is the paper's tau. Arrays and result are `[B]`, as in `dpo`.
 
   Example:
     >>> x = jnp.array([-3.0])
@@ -122,14 +113,7 @@ def orpo(
 
   loss = -chosen - beta * log sigmoid(o(chosen) - o(rejected)), where the log-odds are
   o(x) = x - log(1 - exp(x)). In o, x counts as at most -6e-8, to keep the odds finite.
-
-  Args:
-    chosen_mean_log_probs: `[B]`, averaged over the preferred response's tokens.
-    rejected_mean_log_probs: `[B]`, averaged over the other response's tokens.
-    beta: The paper's lambda; the weight of the penalty.
-
-  Returns:
-    `[B]`, one loss for each pair.
+  `beta` is the paper's lambda. Arrays and result are `[B]`, as in `simpo`.
 
   Example:
     >>> round(orpo(jnp.array([-1.0]), jnp.array([-1.0])).item(), 4)
@@ -163,8 +147,6 @@ def kto(
     kl_log_probs: `[B]`, summed over responses that follow the wrong prompt.
     kl_ref_log_probs: `[B]`, the same under the reference.
     beta: How soon a response's gain or loss saturates.
-    desirable_weight: The weight of good responses.
-    undesirable_weight: The weight of bad responses.
 
   Returns:
     `[B]`, one loss for each response.
@@ -189,9 +171,7 @@ def kto(
 
 
 def bradley_terry(
-  chosen_rewards: ArrayLike,
-  rejected_rewards: ArrayLike,
-  margin: ArrayLike = 0.0,
+  chosen_rewards: ArrayLike, rejected_rewards: ArrayLike, margin: ArrayLike = 0.0
 ) -> jax.Array:
   """A reward model's loss on pairs (Bradley and Terry, 1952).
 
