@@ -1,4 +1,4 @@
-"""The `arl-jax` program.
+"""The `arl-jax` command line.
 
 Commands import what they need when they run: several hosts must be joined before
 anything starts the JAX backend, and importing the environments does.
@@ -20,20 +20,16 @@ from arl_jax.errors import UsageError, unknown
 from arl_jax.run.storage.folder import UPKEEP, RunFolder
 from arl_jax.run.system import machine, resource_errors
 
-Given = dict[str, str]
+Flags = dict[str, str]
 
 
-def _train(given: Given) -> None:
-  """Trains in --workdir; resumes or extends the run that is there."""
+def _train(given: Flags) -> None:
+  """Trains in --workdir, or resumes the run that is there."""
   source, dry_run = given.pop("config", None), given.pop("dry_run", "") == "True"
   workdir = given.get("workdir")
+  folder = RunFolder(workdir) if workdir and source is None else None
   # Flags that only a resume would give, with no run there, mean a mistyped folder.
-  only_upkeep = all(name.startswith(UPKEEP) for name in given)
-  if (
-    source is None
-    and workdir
-    and ((folder := RunFolder(workdir)).stored() or only_upkeep)
-  ):
+  if folder and (folder.stored() or all(name.startswith(UPKEEP) for name in given)):
     config = folder.config(given)
   else:
     config = sources.load_config(source, given)
@@ -47,8 +43,8 @@ def _train(given: Given) -> None:
     arl_jax.train(config)
 
 
-def _eval(given: Given) -> None:
-  """Tests the run in --workdir, or an untrained --model.name; writes eval.json."""
+def _eval(given: Flags) -> None:
+  """Evaluates the run in --workdir, or an untrained --model.name; writes eval.json."""
   source, workdir = given.pop("config", None), given.get("workdir", "")
   if workdir:  # With only an environment, a folder that has no run is a mistyped one.
     untrained = "model.name" in given and not RunFolder(workdir).stored()
@@ -63,29 +59,27 @@ def _eval(given: Given) -> None:
     result = arl_jax.evaluate(workdir, given)
   from arl_jax.run.evaluating import evaluation
 
-  if machine.is_leader():
-    print(evaluation.describe(result))
-    if workdir:
-      print(f"Written to {os.path.join(workdir, evaluation.RESULT)}.")
+  machine.print_once(evaluation.describe(result))
+  if workdir:
+    machine.print_once(f"Written to {os.path.join(workdir, evaluation.RESULT)}.")
 
 
-def _compare(given: Given, *runs: str) -> None:
-  """Tests the runs RUN RUN... on the same tasks, and compares each with the first."""
+def _compare(given: Flags, *runs: str) -> None:
+  """Evaluates the runs RUN RUN... on the same tasks, and compares each to the first."""
   out, workdirs = given.pop("out", ""), _named(given, runs)
   _join_run(given | {"workdir": workdirs[0]})
   from arl_jax.run.evaluating import comparison
 
   rows = comparison.compare(workdirs, given)
-  if machine.is_leader():
-    print(comparison.describe(rows))
-    if out:
-      path = epath.Path(os.path.expanduser(out))
-      path.parent.mkdir(parents=True, exist_ok=True)
-      path.write_text(json.dumps(rows, indent=2))
+  machine.print_once(comparison.describe(rows))
+  if out and machine.is_leader():
+    path = epath.Path(os.path.expanduser(out))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps(rows, indent=2))
 
 
-def _report(given: Given, *runs: str) -> None:
-  """Writes report.html for the run in --workdir, with any more RUN... overlaid."""
+def _report(given: Flags, *runs: str) -> None:
+  """Writes report.html for the run in --workdir, and overlays any further RUN..."""
   out, workdirs = given.pop("out", ""), _named(given, runs)
   if given:
     raise UsageError(f"report shows runs as they are. Leave --{min(given)} out.")
@@ -94,8 +88,8 @@ def _report(given: Given, *runs: str) -> None:
   print(f"Written to {report.write(workdirs, out)}.")
 
 
-def _replay(given: Given) -> int:
-  """Plays a run's stored episodes again, and fails if anything differs."""
+def _replay(given: Flags) -> int:
+  """Replays a run's stored episodes, and fails if anything differs."""
   workdir = _join_run(given)
   from arl_jax.run.replay import command
 
@@ -104,8 +98,8 @@ def _replay(given: Given) -> int:
   return int(bool(replayed.difference))
 
 
-def _export(given: Given) -> None:
-  """Writes a run's model to --out, for transformers; or else its --episodes."""
+def _export(given: Flags) -> None:
+  """Exports a run's model to --out in Hugging Face format, or its --episodes."""
   out = given.pop("out", "")
   if "episodes" in given:
     if more := given.keys() - {"workdir", "episodes"}:
@@ -117,11 +111,10 @@ def _export(given: Given) -> None:
     return
   adapter_only = given.pop("adapter_only", "") == "True"
   step = arl_jax.export(_join_run(given), out, given, adapter_only=adapter_only)
-  if machine.is_leader():
-    print(f"Exported step {step} to {out}.")
+  machine.print_once(f"Exported step {step} to {out}.")
 
 
-def _play(given: Given) -> None:
+def _play(given: Flags) -> None:
   """Lets you play an environment, or shows a --player or the run in --workdir."""
   given = {"eval.episodes": "1"} | given
   if "workdir" not in given:
@@ -139,7 +132,7 @@ def _play(given: Given) -> None:
     playing.watch(workdir, given)
 
 
-def _envs(given: Given) -> None:
+def _envs(given: Flags) -> None:
   """Lists the environments and their options."""
   from arl_jax.envs import registry
 
@@ -156,14 +149,14 @@ def _envs(given: Given) -> None:
       print(f"{versioned:<19}{summary}\n{'':<19}Options: {options}")
 
 
-def _join_run(given: Given) -> str:
+def _join_run(given: Flags) -> str:
   workdir = given.pop("workdir", "")
   machine.prepare(RunFolder(workdir).config(given))
   return workdir
 
 
-def _named(given: Given, runs: Sequence[str]) -> list[str]:
-  """The run in --workdir, and those given as words."""
+def _named(given: Flags, runs: Sequence[str]) -> list[str]:
+  """The run in --workdir, and the runs given as positional arguments."""
   return [given.pop("workdir"), *runs] if "workdir" in given else [*runs] or [""]
 
 
@@ -180,18 +173,15 @@ _COMMANDS: dict[str, Callable[..., int | None]] = {
 
 
 def _usage() -> str:
-  commands = [f"  {name:<9}{command.__doc__}" for name, command in _COMMANDS.items()]
-  return "\n".join(
-    [
-      "Usage: arl-jax COMMAND [--flag=value ...]\n",
-      *commands,
-      f"\nPresets: {', '.join(sources.presets())}",
-    ]
+  commands = "\n".join(f"  {name:<9}{x.__doc__}" for name, x in _COMMANDS.items())
+  presets = ", ".join(sources.presets())
+  return (
+    f"Usage: arl-jax COMMAND [--flag=value ...]\n\n{commands}\n\nPresets: {presets}"
   )
 
 
 def run(argv: Sequence[str]) -> int:
-  """Carries out a command line, and returns the exit status."""
+  """Runs a command line, and returns the exit status."""
   try:
     if {"--help", "-h", "--helpfull", "--helpshort"} & set(argv):
       print(f"{_usage()}\n\nFlags:\n{flags.describe()}")
@@ -217,11 +207,10 @@ def run(argv: Sequence[str]) -> int:
 
 
 def main() -> None:
-  """The entry point."""
   # transformers advises installing PyTorch, which nothing here needs.
   os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
 
-  # An ordinary exit, so that the processes of a run take leave of each other.
+  # An ordinary exit, so that the hosts of a run disconnect cleanly.
   signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
 
   def start(argv: Sequence[str]) -> int:

@@ -13,7 +13,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh
 
 from arl_jax import models, sharding
 from arl_jax._utils.strings import as_message, without_middle
@@ -37,18 +36,18 @@ from arl_jax.text.grammar import Grammar
 from arl_jax.text.vocabulary import Vocabulary
 from arl_jax.trajectory import Allowed, Prefixes, Source, Support
 
-# A prompt is read in one pass, whose memory grows with the square of its length.
-_MOST_TOKENS = 4096
-_MOST_CHARACTERS = 32 * _MOST_TOKENS
+# A prompt is prefilled in one pass, whose memory grows with the square of its length.
+_MAX_TOKENS = 4096
+_MAX_CHARACTERS = 32 * _MAX_TOKENS
 _SMALLEST_BUCKET = 64
-# Dividing by a power of two is exact, and this one leaves only the likeliest token.
+# The temperature for greedy decoding. Dividing by a power of two is exact.
 _GREEDY = 2.0**-30
 
 _lock = threading.Lock()
 
 
 def answer(request: requests.Request) -> Any:
-  """Serves a request. Those of several threads take turns."""
+  """Serves a request. Requests from several threads run one at a time."""
   with _lock:
     if isinstance(request, requests.Score):
       if not (is_run(request.model) and _open(request.model).is_reward_model):
@@ -62,34 +61,40 @@ def answer(request: requests.Request) -> Any:
     return _open(request.model).complete(request)
 
 
-class _Local:
-  """A model with its tokenizer, and its weights on one device."""
+class _LocalModel:
+  """A run's model or a pretrained one, with its weights on one device."""
 
-  def __init__(
-    self,
-    model: Model,
-    words: Vocabulary,
-    weights: Params,
-    mesh: Mesh,
-    dtype: str,
-    agent: AgentConfig,
-    is_reward_model: bool = False,
-  ):
-    self.is_reward_model, self._words, self._agent = is_reward_model, words, agent
-    self._stop_ids, self._room = model.stop_ids, min(model.max_positions, _MOST_TOKENS)
+  def __init__(self, name: str):
+    mesh = sharding.local_mesh()
+    model: Model
+    if is_run(name):
+      run = trained.find(name)
+      config = machine.with_dtype(run.config)
+      words = loading.vocabulary(config.model, run.saved, list)
+      model = loading.policy_model(config.model, run.saved, lambda: words, mesh).model
+      weights, dtype = run.weights_alone(model, mesh), config.model.dtype
+      self._agent = config.agent
+      self.is_reward_model = config.algo.loss == "reward_model"
+    else:
+      model, words = models.pretrained(name), Vocabulary(tokenizers.load(name))
+      weights = {"model": model.load(jax.random.key(0), sharding.named(mesh))}
+      dtype = "float32" if jax.default_backend() == "cpu" else machine.faster_dtype()
+      self._agent, self.is_reward_model = AgentConfig(), False
+    self._words, self._stop_ids = words, model.stop_ids
+    self._context = min(model.max_positions, _MAX_TOKENS)
     self._chat = functools.lru_cache(256)(self._new_chat)
-    self._writer = functools.cache(self._new_writer)
+    self._generator = functools.cache(self._new_generator)
     free = ActionSpace(AgentConfig(commands="free"), self._chat(""), Grammar({}))
     self._policy = Policy(model, free, mesh, jnp.dtype(dtype))
     self._weights = self._policy.cast(weights)
 
   def complete(self, request: requests.Complete) -> str:
-    budget = min(request.max_tokens, self._room // 2)
-    ids = without_middle(self._prompt(request.conversation), self._room - budget, [])
-    policy = self._writer(budget, request.temperature or _GREEDY)
+    budget = min(request.max_tokens, self._context // 2)
+    ids = without_middle(self._prompt(request.conversation), self._context - budget, [])
+    policy = self._generator(budget, request.temperature or _GREEDY)
     seed = request.seed if request.temperature else 0
     written, sampled = jax.device_get(
-      _write(policy, self._weights, self._padded(ids[:-1]), ids[-1], seed)
+      _generate(policy, self._weights, self._padded(ids[:-1]), ids[-1], seed)
     )
     markup = self._words.special.union(policy.actions.chat.stop_ids)
     text = self._words.decode([i for i in written[sampled] if i not in markup])
@@ -97,19 +102,19 @@ class _Local:
 
   def weigh(self, request: requests.Weigh) -> list[float]:
     ids = self._prompt(request.conversation)
-    if len(ids) > self._room:
-      # With a part cut out, the model would answer another question.
+    if len(ids) > self._context:
+      # Truncating the prompt would change the question.
       warnings.warn(
-        f"{request.model} reads {self._room} tokens, and gives no verdict on more.",
+        f"{request.model} reads {self._context} tokens, and gives no verdict on more.",
         stacklevel=1,
       )
       return [-math.inf] * len(request.words)
-    log_probs = np.asarray(_next(self._policy, self._weights, self._padded(ids)))
+    log_probs = np.asarray(_log_probs(self._policy, self._weights, self._padded(ids)))
     lead = self._policy.actions.chat.reply_lead
     return [float(log_probs[self._words.encode(lead + x)[0]]) for x in request.words]
 
   def score(self, request: requests.Score) -> float:
-    ids = without_middle(self._encode(request.conversation)[0], self._room, [])
+    ids = without_middle(self._encode(request.conversation)[0], self._context, [])
     # The head was trained on the output just before the reply's last token.
     return float(_value(self._policy, self._weights, self._padded(ids[:-1])))
 
@@ -122,47 +127,35 @@ class _Local:
       stop_ids=self._stop_ids,
     )
 
-  def _new_writer(self, budget: int, temperature: float) -> Policy:
+  def _new_generator(self, budget: int, temperature: float) -> Policy:
     agent = AgentConfig(commands="free", command_tokens=budget, temperature=temperature)
     actions = ActionSpace(agent, self._policy.actions.chat, Grammar({}))
     return dataclasses.replace(self._policy, actions=actions)
 
-  def _encode(self, said: requests.Conversation) -> tuple[list[int], list[list[range]]]:
-    asked, replies = ([_tidy(x) for x in side] for side in (said.asked, said.replies))
-    return self._chat(_tidy(said.system)).encode(asked, [[x] for x in replies])
+  def _encode(self, chat: requests.Conversation) -> tuple[list[int], list[list[range]]]:
+    asked = [_normalized(x) for x in chat.asked]
+    replies = [[_normalized(x)] for x in chat.replies]
+    return self._chat(_normalized(chat.system)).encode(asked, replies)
 
-  def _prompt(self, said: requests.Conversation) -> list[int]:
+  def _prompt(self, chat: requests.Conversation) -> list[int]:
     """The tokens up to where the next reply starts."""
-    ids, places = self._encode(said._replace(replies=(*said.replies, "")))
-    return ids[: places[-1][0].start]
+    ids, spans = self._encode(chat._replace(replies=(*chat.replies, "")))
+    return ids[: spans[-1][0].start]
 
   def _padded(self, ids: list[int]) -> Prefixes:
     """One prefix, padded to a power of two so that few sizes are compiled."""
-    size = min(bucket(len(ids), _SMALLEST_BUCKET), self._room)
+    size = min(bucket(len(ids), _SMALLEST_BUCKET), self._context)
     padded: Any = np.array([ids + [0] * (size - len(ids))], np.int32)
     length: Any = np.array([len(ids)], np.int32)
     return Prefixes(padded, length)
 
 
-@functools.cache
-def _open(name: str) -> _Local:
-  mesh = sharding.local_mesh()
-  if is_run(name):
-    run = trained.find(name)
-    config = machine.with_dtype(run.config)
-    words = loading.vocabulary(config.model, run.saved, list)
-    model = loading.policy_model(config.model, run.saved, lambda: words, mesh).model
-    weights, scores = run.weights_alone(model, mesh), config.algo.loss == "reward_model"
-    return _Local(model, words, weights, mesh, config.model.dtype, config.agent, scores)
-  model, words = models.pretrained(name), Vocabulary(tokenizers.load(name))
-  weights = {"model": model.load(jax.random.key(0), sharding.named(mesh))}
-  dtype = "float32" if jax.default_backend() == "cpu" else machine.faster_dtype()
-  return _Local(model, words, weights, mesh, dtype, AgentConfig())
+_open = functools.cache(_LocalModel)
 
 
-def _tidy(text: str) -> str:
-  """A message as the offline stages read it, and short enough to tokenise quickly."""
-  return as_message(without_middle(text, _MOST_CHARACTERS, ""))
+def _normalized(text: str) -> str:
+  """A message as the offline stages read it, and short enough to tokenize quickly."""
+  return as_message(without_middle(text, _MAX_CHARACTERS, ""))
 
 
 def _last_hidden(policy: Policy, weights: Params, prompt: Prefixes) -> jax.Array:
@@ -179,7 +172,7 @@ def _value(policy: Policy, weights: Params, prompt: Prefixes) -> jax.Array:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _next(policy: Policy, weights: Params, prompt: Prefixes) -> jax.Array:
+def _log_probs(policy: Policy, weights: Params, prompt: Prefixes) -> jax.Array:
   """The log-probability of each token that may follow."""
   anything = Allowed(jnp.full(1, Support.ANY), jnp.full((1, 1), -1))
   with policy.precision():
@@ -188,18 +181,18 @@ def _next(policy: Policy, weights: Params, prompt: Prefixes) -> jax.Array:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _write(
+def _generate(
   policy: Policy, weights: Params, prompt: Prefixes, last: int, seed: int
 ) -> tuple[jax.Array, jax.Array]:
-  """One turn after a prompt and its last token: the ids, and which were sampled."""
+  """Generates a reply to a prompt and its last token: the ids, and a sampled mask."""
   size, zero = 1 + policy.actions.longest, jnp.zeros((), jnp.int32)
   tokens = tokens_of(policy, jnp.full((1, 1), last, jnp.int32), Source.OBSERVATION)
   observation = TokenBuffer(tokens, jnp.ones(1, jnp.int32))
-  cue = GenerateInputs(
+  inputs = GenerateInputs(
     observation, jnp.ones(1, bool), jax.random.key(seed)[None], zero, zero
   )
   with policy.precision():
-    context = open_decode_state(policy, weights, prompt, 1, size)
+    state = open_decode_state(policy, weights, prompt, 1, size)
     decoding = policy.for_decoding(weights)
-    context, _ = generate(policy, decoding, context, cue, 1, size)
-  return context.buffer.tokens.ids[0], context.buffer.tokens.sampled[0]
+    state, _ = generate(policy, decoding, state, inputs, 1, size)
+  return state.buffer.tokens.ids[0], state.buffer.tokens.sampled[0]

@@ -281,10 +281,10 @@ def test_sampling_follows_the_seed_and_compiles_once(talker):
 
   tosses = [toss(seed) for seed in range(12)]
   assert {"heads", "tails"} <= set(tosses)
-  compiled = local_models._write._cache_size()
+  compiled = local_models._generate._cache_size()
   assert [toss(seed) for seed in range(12)] == tosses
   toss(0, "Toss. " * 9)
-  assert local_models._write._cache_size() == compiled
+  assert local_models._generate._cache_size() == compiled
 
 
 def test_a_special_token_in_a_message_is_text(talker):

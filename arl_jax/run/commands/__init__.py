@@ -1,1 +1,1 @@
-"""`play`, `replay` and `export`."""
+"""The `play` and `export` commands."""

@@ -33,18 +33,16 @@ _TURN = {
   "valid": np.bool_,
 }
 _TOKEN = {"ids": np.int32, "source": np.int32, "turn": np.int32, "log_prob": np.float32}
+_OF_PREFIX = {"source": Source.OBSERVATION, "turn": 0, "log_prob": 0.0}
 
 
 def export(workdir: str, out: str, kind: str) -> int:
-  """Writes every stored episode in which a turn was played.
+  """Writes every stored episode in which a turn was played, and returns their number.
 
   Args:
     workdir: A run's folder.
-    out: A path at which there is nothing yet, or an empty folder for a data set.
+    out: A path that does not exist yet, or an empty folder for a data set.
     kind: `chat` for a file of JSON Lines, or `tfds` for a data set's folder.
-
-  Returns:
-    The number of episodes.
   """
   writers = {"chat": _write_chats, "tfds": _write_data_set}
   if kind not in writers:
@@ -52,11 +50,9 @@ def export(workdir: str, out: str, kind: str) -> int:
   if not out or "://" in out:
     example = "chats.jsonl" if kind == "chat" else "episodes_tfds"
     raise UsageError(f"Name a local path to write, as in --out={example}.")
-  folder, target = (
-    RunFolder(workdir),
-    pathlib.Path(os.path.abspath(os.path.expanduser(out))),
-  )
-  folder.config({})
+  folder = RunFolder(workdir)
+  target = pathlib.Path(os.path.abspath(os.path.expanduser(out)))
+  folder.config({})  # Raises unless the folder holds a run.
   episodes.files(folder, required=True)
   try:
     usable = kind == "tfds" and target.is_dir() and not any(target.iterdir())
@@ -67,7 +63,7 @@ def export(workdir: str, out: str, kind: str) -> int:
         f"No turn was played in any stored episode of {folder}. Check their endings."
       )
     target.parent.mkdir(parents=True, exist_ok=True)
-    # So that a failure leaves nothing that looks whole.
+    # Written to a scratch folder first, so that a failure leaves no partial output.
     with tempfile.TemporaryDirectory(prefix=".", dir=target.parent) as scratch:
       writers[kind](folder, pathlib.Path(scratch)).replace(target)
   except OSError as error:
@@ -137,30 +133,25 @@ def _write_data_set(folder: RunFolder, scratch: pathlib.Path) -> pathlib.Path:
 
   builder = Episodes(data_dir=scratch, file_format="array_record")
   config = tfds.download.DownloadConfig(try_download_gcs=False)
-  # It would tell of a download, and of the scratch folder.
-  with (
-    contextlib.redirect_stdout(io.StringIO()),
-    contextlib.redirect_stderr(io.StringIO()),
-  ):
+  discarded = io.StringIO()  # TFDS would print of a download and the scratch folder.
+  with contextlib.redirect_stdout(discarded), contextlib.redirect_stderr(discarded):
     builder.download_and_prepare(download_config=config)
   return pathlib.Path(builder.data_dir)
 
 
 def _example(record: Record, rewards: dict[str, str]) -> Record:
-  """With a list for each field of the turns, and of all contexts' tokens in a row."""
+  """A TFDS example, with a list for each field of the turns and of the tokens."""
   turns = {name: [x[name] for x in record["turns"]] for name in _TURN}
-  paid = [x["rewards"] for x in record["turns"]]
-  turns["reward"] = [sum(x.values()) for x in paid]
-  turns |= {field: [x.get(name, 0.0) for x in paid] for name, field in rewards.items()}
+  by_turn = [x["rewards"] for x in record["turns"]]
+  turns["reward"] = [sum(x.values()) for x in by_turn]
+  turns |= {
+    field: [x.get(name, 0.0) for x in by_turn] for name, field in rewards.items()
+  }
   tokens: Record = {name: [] for name in (*_TOKEN, "context")}
   for number, context in enumerate(record["contexts"]):
     prefix = context["prefix"]
     tokens["ids"] += prefix + context["ids"]
-    for name, value in {
-      "source": Source.OBSERVATION,
-      "turn": 0,
-      "log_prob": 0.0,
-    }.items():
+    for name, value in _OF_PREFIX.items():
       tokens[name] += [value] * len(prefix) + context[name]
     tokens["context"] += [number] * (len(prefix) + len(context["ids"]))
   return {x: record[x] for x in _FACTS} | {"turns": turns, "tokens": tokens}

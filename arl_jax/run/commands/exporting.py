@@ -1,4 +1,4 @@
-"""Writes a run's model for transformers."""
+"""Exports a run's model in the Hugging Face transformers format."""
 
 import os
 import pathlib
@@ -42,9 +42,8 @@ def export(
       "This run is a reward model, and an export would lack its score. Use the run "
       f"itself, as in --algo.{run.config.algo.loss}={run.folder}."
     )
-  policy = open_parts(
-    run.config, build.environment(run.config), run.saved
-  ).loader.policy
+  parts = open_parts(run.config, build.environment(run.config), run.saved)
+  policy = parts.loader.policy
   model, settings = policy.model, run.config.model
   if not isinstance(model, models.Decoder):
     raise UsageError(
@@ -65,7 +64,7 @@ def export(
   if machine.is_leader():
     words, folder = policy.actions.chat.vocabulary, pathlib.Path(out).expanduser()
     words.tokenizer.save_pretrained(folder)
-    # Transformers' processor always frames an image, as the tiny model does not.
+    # Transformers' processor always adds image delimiters, which the tiny model lacks.
     if model.vision and model.image_frame(words)[0]:
       saving.write_processor(model.vision, folder)
   return run.step

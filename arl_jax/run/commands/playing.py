@@ -1,4 +1,4 @@
-"""Episodes in the terminal: played by a person, the expert, chance or a trained run."""
+"""Shows episodes in the terminal: a person's, the expert's, random or a run's."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,7 +7,8 @@ from arl_jax.config.root import Config
 from arl_jax.errors import unknown
 from arl_jax.run import build
 from arl_jax.run.evaluating import outcomes, subjects
-from arl_jax.run.storage import recording, transcripts
+from arl_jax.run.storage import recording
+from arl_jax.run.storage.transcripts import speech, transcript
 from arl_jax.run.system import machine
 
 _PLAYERS = ("person", "expert", "random")
@@ -15,19 +16,14 @@ _PLAYERS = ("person", "expert", "random")
 
 def play(config: Config, who: str) -> None:
   """Shows `eval.episodes` held-out tasks, each as it is played."""
-  if who.lower() not in _PLAYERS:
+  if (player := who.lower()) not in _PLAYERS:
     raise unknown("player", who, _PLAYERS)
   try:
-    for shown in build.environment(config).show(who.lower(), _ask):
-      seen, actions = (
-        shown.observations,
-        shown.actions if who.lower() != "person" else (),
-      )
-      for text, action in zip(seen, actions, strict=False):
-        print(
-          transcripts.speech("env", text), transcripts.speech("agent", action), sep="\n"
-        )
-      print(transcripts.speech("env", seen[-1]))
+    for shown in build.environment(config).show(player, _ask):
+      if player != "person":  # `_ask` has printed a person's turns.
+        for text, action in zip(shown.observations, shown.actions, strict=False):
+          print(speech("env", text), speech("agent", action), sep="\n")
+      print(speech("env", shown.observations[-1]))
       print(f"{shown.ending}, return {shown.total:.2f}\n")
   except EOFError:
     print()
@@ -42,10 +38,9 @@ def watch(workdir: str, overrides: Mapping[str, Any]) -> None:
     records = recording.as_records(played, run.step, chat)
     counted = outcomes.counted(played, tasks, run.config.eval.choose)
     for i in counted[: evaluator.count - tasks.start].flat:
-      if machine.is_leader():
-        print(transcripts.transcript(records[i], chat), end="\n\n")
+      machine.print_once(transcript(records[i], chat) + "\n")
 
 
 def _ask(text: str) -> str:
-  print(transcripts.speech("env", text))
-  return input(transcripts.speech("agent", "") + " ")
+  print(speech("env", text))
+  return input(speech("agent", "") + " ")

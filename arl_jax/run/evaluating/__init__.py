@@ -1,1 +1,1 @@
-"""Tests on held-out tasks, their figures, and comparisons."""
+"""Evaluation on held-out tasks, its metrics, and comparisons of runs."""

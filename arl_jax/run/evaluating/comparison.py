@@ -10,14 +10,14 @@ from arl_jax.config import root as configs
 from arl_jax.errors import UsageError
 from arl_jax.run.evaluating import intervals, outcomes, subjects
 from arl_jax.run.evaluating.outcomes import Outcomes
-from arl_jax.run.storage.trained import Trained
+from arl_jax.run.storage.folder import differences
 
-_FIGURES = ("success", "return", "turns", "sampled_tokens")
-# The first run's stand for all.
+_METRICS = ("success", "return", "turns", "sampled_tokens")
+# All runs use the first run's values of these settings.
 _SHARED = ("eval.episodes", "eval.seed", "eval.samples", "eval.choose")
-# These decide the tasks, and what happens in them.
+# These settings define the test, so they must be the same.
 _TEST = ("env.name", "env.options", "tasks.", "perturb.", "opponent.")
-# These may differ, and are named, since they change what a figure means.
+# These may differ, but are reported, since they change what a metric means.
 _CONDITIONS = (
   *("reward.", "algo.env_coef", "algo.reward_model", "algo.process_reward_model"),
   *("search.simulations", "reflection.", "agent.temperature"),
@@ -27,17 +27,17 @@ _CONDITIONS = (
 def compare(
   workdirs: Sequence[str | os.PathLike[str]], overrides: Mapping[str, Any] | None = None
 ) -> list[dict[str, Any]]:
-  """Has each run play the same test, and compares each with the first. Writes nothing.
+  """Evaluates runs on the same tasks, and compares each with the first. Writes nothing.
 
   Args:
     workdirs: Two or more runs' folders.
-    overrides: As for `evaluate`; they hold for all runs.
+    overrides: As for `evaluate`; they apply to all runs.
 
   Returns:
-    For each run its `run`, `step`, `seeds`, `episodes` and the figures of `evaluate`.
+    For each run its `run`, `step`, `seeds`, `episodes` and the metrics of `evaluate`.
     All but the first have `difference`: for `success`, `return`, `turns` and
-    `sampled_tokens`, the `mean` of its own less the first's, and the 95% `ci` of that;
-    and `conditions`, its settings of rewards and sampling that are not the first's.
+    `sampled_tokens`, the `mean` of this run minus the first, and its 95% `ci`. They
+    also have `conditions`, the reward and sampling settings that differ from the first.
   """
   if len(workdirs) < 2:
     raise UsageError("Name two or more runs, as in: arl-jax compare runs/a runs/b")
@@ -46,7 +46,12 @@ def compare(
   shared = {x: configs.flatten(runs[0].config)[x] for x in _SHARED}
   runs += [subjects.open_run(x, overrides | shared) for x in workdirs[1:]]
   for run in runs[1:]:
-    _check_same_test(runs[0], run)
+    for name, ours, theirs in differences(runs[0].config, run.config):
+      if name.startswith(_TEST):
+        raise UsageError(
+          f"{name} is {ours!r} in {runs[0].folder} and {theirs!r} in {run.folder}, so "
+          f"their tests differ. Give --{name} to test both alike."
+        )
   rows: list[dict[str, Any]] = []
   played = []
   for run in runs:
@@ -69,36 +74,26 @@ def compare(
 
 def describe(rows: Sequence[Mapping[str, Any]]) -> str:
   """What `compare` returned, as a table."""
-  table = [["", "step", "seeds", *(x.replace("_", " ") for x in _FIGURES)]]
+  table = [["", "step", "seeds", *(x.replace("_", " ") for x in _METRICS)]]
   for row in rows:
-    own = [f"{row[name]:.3f}" for name in _FIGURES]
+    own = [f"{row[name]:.3f}" for name in _METRICS]
     own[0] += " ({:.3f} to {:.3f})".format(*row["success_ci"])
     table.append([row["run"], str(row["step"]), str(row["seeds"]), *own])
     if found := row.get("difference"):
       gaps = [
         "{:+.3f} ({:+.3f} to {:+.3f})".format(found[x]["mean"], *found[x]["ci"])
-        for x in _FIGURES
+        for x in _METRICS
       ]
-      table.append(["  less the first", "", "", *gaps])
+      table.append(["  minus the first", "", "", *gaps])
   widths = [max(map(len, column)) for column in zip(*table, strict=True)]
   lines = ["  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table]
   lines.append(f"95% intervals, paired over the same {rows[0]['episodes']} episodes.")
   if any(row["seeds"] == 1 for row in rows):
-    lines.append("They leave out the luck of training, unless each run has --seeds.")
+    lines.append("They leave out variance between seeds, unless each run has --seeds.")
   for row in rows[1:]:
     if named := ", ".join(f"{x}={y}" for x, y in row["conditions"].items()):
       lines.append(f"Part of the difference may be that {row['run']} has {named}.")
   return "\n".join(lines)
-
-
-def _check_same_test(first: Trained, other: Trained) -> None:
-  ours, theirs = configs.flatten(first.config), configs.flatten(other.config)
-  for name in ours:
-    if name.startswith(_TEST) and ours[name] != theirs[name]:
-      raise UsageError(
-        f"{name} is {ours[name]!r} in {first.folder} and {theirs[name]!r} in "
-        f"{other.folder}, so their tests differ. Give --{name} to test both alike."
-      )
 
 
 def _difference(own: Outcomes, first: Outcomes) -> dict[str, Any]:
@@ -108,5 +103,5 @@ def _difference(own: Outcomes, first: Outcomes) -> dict[str, Any]:
       "mean": float(ours[name].mean(dtype=float) - theirs[name].mean(dtype=float)),
       "ci": list(intervals.of_difference(ours[name], theirs[name])),
     }
-    for name in _FIGURES
+    for name in _METRICS
   }

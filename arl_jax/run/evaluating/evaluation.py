@@ -1,4 +1,4 @@
-"""Measures a model on tasks or examples that it was not trained on."""
+"""Evaluates a model on held-out tasks or examples."""
 
 import dataclasses
 import json
@@ -21,7 +21,7 @@ from arl_jax.run.storage.trained import Trained
 from arl_jax.run.system import machine
 
 RESULT = "eval.json"
-_FEW = 20  # Hosted test tasks.
+_FEW = 20  # With fewer hosted test tasks, the summary has a warning.
 _CONDITIONS = (
   "perturb",
   "reward",
@@ -44,13 +44,13 @@ def evaluate(
 
   Args:
     workdir: A run's folder. Or a config, whose model then plays untrained; the result
-      is written only if that names a `workdir`.
+      is written only if the config has a `workdir`.
     overrides: Changes to its `eval`, `env`, `reward`, `perturb`, `agent`, `rollout`,
       `tasks`, `data`, `mesh`, `search`, `memory`, `reflection`, `opponent` or `vision`.
 
   Returns:
     `success`, `success_ci`, `episodes` and more, or `loss` and `examples`. With many
-    seeds the figures are means, and `by_seed` has each one's own.
+    seeds the metrics are means, and `by_seed` has each seed's values.
   """
   if isinstance(workdir, Config):
     config = sources.override(configs.flatten(workdir), overrides or {})
@@ -79,7 +79,7 @@ def evaluate(
 
 
 def describe(result: Result) -> str:
-  """A result in a few lines."""
+  """A result as a few lines of text."""
   seeds = f" for each of {len(result['by_seed'])} seeds" if "by_seed" in result else ""
   if "examples" in result:
     figures = [f"{x} {result[x]:.3f}" for x in ("loss", "accuracy") if x in result]
@@ -118,12 +118,12 @@ def _score(run: Trained) -> Result:
   trainer, _ = build.assemble(run.config, run.saved)
   test, states = HeldOut(trainer), run.states(trainer.layout.abstract)
   if not run.config.data.test_path:
-    trainer.check_resumed(states[0])  # Or some of these might have been trained on.
+    trainer.check_resumed(states[0])  # Changed data could leak into the test split.
   return test.figures(states) | {"examples": len(trainer.dataset.test)}
 
 
 def _play(subject: Subject) -> Result:
-  """The figures, and what they were measured on."""
+  """The metrics, and the settings that they were measured with."""
   evaluator, seeds = subject.evaluator, len(subject.states)
   config, parts = evaluator.config, evaluator.parts
   played = evaluator.outcomes(subject.states)

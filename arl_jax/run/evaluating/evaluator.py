@@ -1,4 +1,4 @@
-"""Plays held-out tasks, in either kind of rollout."""
+"""Plays held-out tasks, with a compiled or a hosted rollout."""
 
 import contextlib
 import dataclasses
@@ -21,15 +21,15 @@ from arl_jax.run.setup import resolving
 from arl_jax.run.setup.parts import Parts
 from arl_jax.trajectory import Trajectory
 
-_EVALUATION = 0x6576616C  # Folded into the seed, so that no key is one of training's.
+_Rewarded = tuple[Trajectory, dict]  # A batch, and the hooks' state after it.
+_EVALUATION = 0x6576616C  # Folded into the seed, so that no key is a training key.
 
 
 class Evaluator:
   """Plays test episodes, whose tasks and keys follow from `eval.seed` and their index.
 
   Attributes:
-    config: The conditions of the test.
-    parts: The models and the environment.
+    config: The evaluation's settings.
     count: `eval.episodes`; or all of a hosted environment's test tasks, if fewer.
     members: The names of a mixture's environments, or of the seats.
   """
@@ -54,14 +54,14 @@ class Evaluator:
     )
     self._hooks = Hooks([*hooks])
     self._key = jax.random.fold_in(jax.random.key(config.eval.seed), _EVALUATION)
-    everywhere = sharding.named(play.policy.mesh)
-    self._rewarded = jax.jit(self._with_rewards, out_shardings=everywhere)
+    replicated = sharding.named(play.policy.mesh)
+    self._rewarded = jax.jit(self._with_rewards, out_shardings=replicated)
     self._batch = (
-      jax.jit(self._played, out_shardings=everywhere) if play.jittable else self._played
+      jax.jit(self._played, out_shardings=replicated) if play.jittable else self._played
     )
 
   def outcomes(self, states: Sequence[TrainState]) -> Outcomes:
-    """The outcomes of each state's policy, as one seed."""
+    """The outcomes of each state's policy, one state for each seed."""
     each, total = [], math.ceil(self.count / self._groups)
     for state in states:
       batches = tqdm.tqdm(
@@ -84,18 +84,14 @@ class Evaluator:
         self.parts.setup.check_test(played)
         yield played, range(first, first + self._groups)
 
-  def _played(
-    self, state: TrainState, first: int, stop: int
-  ) -> tuple[Trajectory, dict]:
+  def _played(self, state: TrainState, first: int, stop: int) -> _Rewarded:
     spec = BatchSpec(self._key, (self.config.eval.seed,), (first, stop), first, True)
     tasks = self._hooks.bind(state, self._key).edit(
       "choose_tasks", self._play.draw_tasks(spec)
     )
     return self._rewarded(state, self._play(state, tasks, spec))
 
-  def _with_rewards(
-    self, state: TrainState, played: Trajectory
-  ) -> tuple[Trajectory, dict]:
+  def _with_rewards(self, state: TrainState, played: Trajectory) -> _Rewarded:
     hooks = self._hooks.bind(state, self._key)
     played = hooks.edit("add_rewards", played)
     hooks.each("after_rollout", played)

@@ -1,4 +1,4 @@
-"""Scores the examples that an offline stage has held out."""
+"""Scores the held-out examples of an offline stage (SFT, DPO and the like)."""
 
 import statistics
 from collections.abc import Sequence
@@ -14,18 +14,18 @@ from arl_jax.learn.state import TrainState
 
 
 class HeldOut:
-  """The loss, and the stage's other figures, as means over those examples."""
+  """The mean loss and the stage's other metrics, over the held-out examples."""
 
   def __init__(self, trainer: OfflineTrainer):
     if not trainer.dataset.test:
       raise UsageError(
         "No example was held out. Name a file of some in --data.test_path."
       )
-    self._dataset, everywhere = trainer.dataset, sharding.named(trainer.policy.mesh)
-    self._measure = jax.jit(trainer.measure, out_shardings=everywhere)
+    self._dataset, replicated = trainer.dataset, sharding.named(trainer.policy.mesh)
+    self._measure = jax.jit(trainer.measure, out_shardings=replicated)
 
   def figures(self, states: Sequence[TrainState]) -> dict[str, Any]:
-    """The means over the seeds' states; with several, also each one's, in `by_seed`."""
+    """The means over the seeds. With several, `by_seed` has each seed's metrics."""
     each = [self._of_seed(state) for state in states]
     means = {name: statistics.fmean(x[name] for x in each) for name in each[0]}
     return means | ({"by_seed": each} if len(each) > 1 else {})

@@ -10,20 +10,20 @@ from scipy import special
 Interval = tuple[float, float]
 
 _Z = statistics.NormalDist().inv_cdf(0.975)
-_UNSEEN = 3  # What none of n evaluator showed may still have a rate of 3 / n.
+_UNSEEN = 3  # The rule of three: 0 events in n samples allow a rate of up to 3 / n.
 
 
-def wilson(successes: float, evaluator: float) -> Interval:
-  """Wilson's score interval for a rate, from independent evaluator.
+def wilson(successes: float, count: float) -> Interval:
+  """Wilson's score interval for a rate, from independent samples.
 
-  It has a width even when all evaluator, or none, succeed.
+  It has a width even when all samples, or none, succeed.
 
   >>> [round(x, 4) for x in wilson(10, 10)]
   [0.7225, 1.0]
   """
   centre = successes + _Z**2 / 2
-  half = _Z * math.sqrt(successes * (evaluator - successes) / evaluator + _Z**2 / 4)
-  rate, scale = successes / evaluator, evaluator + _Z**2
+  half = _Z * math.sqrt(successes * (count - successes) / count + _Z**2 / 4)
+  rate, scale = successes / count, count + _Z**2
   # The bounds keep rounding from putting an end outside [0, 1] or past the rate.
   low, high = (centre - half) / scale, (centre + half) / scale
   return min(max(low, 0.0), rate), max(min(high, 1.0), rate)
@@ -42,19 +42,19 @@ def of_mean(values: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
 
 
 def of_success(won: np.ndarray) -> Interval:
-  """For the mean of `[seeds, tasks, repeats]` bool, where tasks and seeds are drawn.
+  """The interval for the mean of `[seeds, tasks, repeats]` bool, over tasks and seeds.
 
-  Repeats of a task are alike, so Wilson's interval gets the number of independent
-  evaluator that would vary as little as the tasks' rates do (Korn and Graubard, 1998).
-  The spread between seeds widens it.
+  Repeats of a task are correlated, so Wilson's interval gets an effective sample size,
+  from the variance of the tasks' rates (Korn and Graubard, 1998). The spread between
+  seeds widens the interval.
   """
   rates, rate = won.mean((0, 2)), float(won.mean())
-  tasks, evaluator = len(rates), float(len(rates))
+  tasks, count = len(rates), float(len(rates))
   if tasks > 1 and 0 < rate < 1:
     spread = max(rates.var(), rate * (1 - rate) * tasks / won.size)
-    worth = tasks * rate * (1 - rate) / spread * (_Z / _student(tasks)) ** 2
-    evaluator = max(tasks, worth)
-  low, high = wilson(rate * evaluator, evaluator)
+    effective = tasks * rate * (1 - rate) / spread * (_Z / _student(tasks)) ** 2
+    count = max(tasks, effective)
+  low, high = wilson(rate * count, count)
   seeds = _half(won.mean((1, 2)))
   return (
     max(rate - math.hypot(rate - low, seeds), 0.0),
@@ -63,7 +63,7 @@ def of_success(won: np.ndarray) -> Interval:
 
 
 def of_difference(values: np.ndarray, others: np.ndarray) -> Interval:
-  """For the difference of two means of `[seeds, tasks, repeats]`, paired by task.
+  """The interval for a difference of `[seeds, tasks, repeats]` means, paired by task.
 
   Seeds are paired too, if both have as many. For bool values it has a width even when
   no task differs.

@@ -1,4 +1,4 @@
-"""What test episodes came to, task by task, and the figures that follow from that."""
+"""The outcomes of test episodes, by task, and the metrics that follow from them."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -36,7 +36,7 @@ class Outcomes(NamedTuple):
 
   @property
   def won(self) -> np.ndarray:
-    """Bool, whether each was a success."""
+    """Bool, whether each episode was a success."""
     return self.ending == Ending.SUCCESS
 
   def part(self, index: Any) -> "Outcomes":
@@ -45,14 +45,14 @@ class Outcomes(NamedTuple):
 
 
 def joined(parts: Sequence[Outcomes], axis: int) -> Outcomes:
-  """Those of several seeds, on axis 0; or of several batches, on axis 1."""
+  """Concatenates the outcomes of seeds (axis 0) or of batches (axis 1)."""
   return jax.tree.map(lambda *x: np.concatenate(x, axis), *parts)
 
 
 def counted(played: Trajectory, tasks: range, choose: str) -> np.ndarray:
   """`[tasks, repeats]`, the episodes that count in a batch of these test tasks.
 
-  Of a task's seats, which do not win or lose independently, one counts, each in turn.
+  A game's seats do not win independently, so one seat counts, rotating with the task.
   """
   groups = len(played.prefixes.length)
   places = np.arange(len(played.episodes.turns)).reshape(groups, -1)
@@ -66,7 +66,7 @@ def counted(played: Trajectory, tasks: range, choose: str) -> np.ndarray:
 
 
 def of_batch(played: Trajectory, tasks: range, choose: str) -> Outcomes:
-  """One seed's. An episode that was chosen bears the costs of all of its task's."""
+  """One seed's outcomes. With best-of-n or a vote, the costs of all samples count."""
   episodes, turns = played.episodes, played.turns
   chosen, groups = counted(played, tasks, choose)[None], len(played.prefixes.length)
   rewards = {f"reward/{name}": x.sum(-1) for name, x in turns.rewards.items()}
@@ -82,7 +82,7 @@ def of_batch(played: Trajectory, tasks: range, choose: str) -> Outcomes:
 
 
 def figures(outcomes: Outcomes, members: Sequence[str]) -> dict[str, Any]:
-  """The means over all seeds. `members` names the environments or the seats."""
+  """The metrics, as means over all seeds. `members` names the environments or seats."""
   won, amounts = outcomes.won, outcomes.amounts
   seeds, _, repeats = won.shape
   endings = {x.name.lower(): int(np.sum(outcomes.ending == x)) for x in Ending if x}
@@ -110,7 +110,7 @@ def figures(outcomes: Outcomes, members: Sequence[str]) -> dict[str, Any]:
 
 
 def passes(won: np.ndarray, tries: int, needed: int) -> float:
-  """The chance of so many wins in so many tries of a task, from `[..., repeats]` bool.
+  """The probability of at least `needed` wins in `tries`, from `[..., repeats]` bool.
 
   It is the mean over all ways to pick the tries from the repeats, which is unbiased.
   One win gives pass@k (arXiv:2107.03374), and all give pass^k (arXiv:2406.12045).

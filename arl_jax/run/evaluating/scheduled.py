@@ -1,4 +1,4 @@
-"""Evaluation during training, as more metrics of a step."""
+"""Periodic evaluation during training (`--eval.every`)."""
 
 from arl_jax import sharding
 from arl_jax.config.root import Config
@@ -12,7 +12,7 @@ from arl_jax.run.setup.parts import Parts
 
 
 class Scheduled:
-  """What `eval` would find for the present state. It changes nothing in training."""
+  """Evaluates the current state as `arl-jax eval` would, without affecting training."""
 
   def __init__(self, config: Config, parts: Parts, trainer: Trainer):
     self._seeds, self._like = config.seeds, trainer.layout.abstract

@@ -1,4 +1,4 @@
-"""What is put to the test: a run's checkpoint, or a model that has had no training."""
+"""Loads the model to evaluate: a run's checkpoint, or an untrained model."""
 
 import os
 from collections.abc import Mapping
@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import jax
 
 from arl_jax import envs
-from arl_jax.config import root as configs
 from arl_jax.config.root import Config
 from arl_jax.errors import UsageError
 from arl_jax.learn.state import TrainState
@@ -17,19 +16,13 @@ from arl_jax.run.evaluating.evaluator import Evaluator
 from arl_jax.run.setup import resolving
 from arl_jax.run.setup.parts import open_parts
 from arl_jax.run.storage import trained
-from arl_jax.run.storage.folder import UPKEEP
+from arl_jax.run.storage.folder import UPKEEP, differences
 from arl_jax.run.storage.trained import Trained
 from arl_jax.run.system import machine
 
 
 class Subject(NamedTuple):
-  """The test, and who takes it.
-
-  Attributes:
-    evaluator: Under the conditions that were asked for.
-    states: One for each seed.
-    stored: The config that it was trained with.
-  """
+  """An evaluator, the state to evaluate for each seed, and the training config."""
 
   evaluator: Evaluator
   states: list[TrainState]
@@ -37,23 +30,19 @@ class Subject(NamedTuple):
 
 
 def open_run(workdir: str | os.PathLike[str], overrides: Mapping[str, Any]) -> Trained:
-  """A run under other conditions, with its config resolved."""
+  """Opens a run with overrides, and resolves its config."""
   run = trained.open_run(workdir, overrides)
   return run._replace(config=resolving.resolve(run.config))
 
 
 def changes(config: Config, other: Config) -> dict[str, str]:
-  """The settings that differ from the other's, unless they change only the rounding."""
-  theirs = configs.flatten(other)
-  return {
-    name: str(value)
-    for name, value in configs.flatten(config).items()
-    if value != theirs[name] and not name.startswith(UPKEEP)
-  }
+  """The values in `config` that differ from `other`'s and can change a result."""
+  found = differences(config, other)
+  return {name: str(x) for name, x, _ in found if not name.startswith(UPKEEP)}
 
 
 def of_run(run: Trained) -> Subject:
-  """From `open_run`. An auxiliary model that is new to the run is loaded by name."""
+  """Loads a run from `open_run`. Auxiliary models that it lacks are loaded by name."""
   config, stored = run.config, run.folder.config({})
   anew = {x for x, y in config.test_aux_models.items() if stored.aux_models.get(x) != y}
   parts = open_parts(

@@ -1,4 +1,4 @@
-"""One HTML file that shows what runs did, and needs nothing else to be opened."""
+"""A self-contained HTML report on one or more runs."""
 
 from arl_jax.run.report.page import write
 

@@ -18,7 +18,7 @@ Figure = dict[str, Any]
 """A `title`, with Plotly's `data` and `layout`."""
 
 POINTS = 400
-"""The most that a curve has."""
+"""The maximum number of points in a curve."""
 
 _MAIN = ("success", "return", "accuracy", "margin", "loss", "entropy", "turns")
 _RATES = ("success", "accuracy")
@@ -49,7 +49,7 @@ def by_section(
   others = sorted(names.difference(main, tests, rewards))
 
   def overlaid(name: str) -> Figure:
-    draw = _tested if name.startswith("eval/") else _curves
+    draw = _eval_curves if name.startswith("eval/") else _curves
     marks = [
       _mark(run, alarm)
       for run, own in zip(runs, alarms, strict=True)
@@ -69,17 +69,17 @@ def by_section(
 
 
 def window(run: Run) -> int:
-  """The steps in a running mean."""
+  """The window of the running mean, in steps."""
   count = len(run.lines)
   return max(min(count // 10, 20), math.ceil(count / POINTS), 1)
 
 
 def _curves(run: Run, name: str) -> list[dict[str, Any]]:
-  """A running mean, over the steps' own values or within its interval over seeds."""
+  """A metric's running mean, drawn over its raw values or its interval over seeds."""
   values = _column(run, name)
   if np.isnan(values).all():
     return []
-  steps, at = _column(run, "step"), _spread(len(values))
+  steps, at = _column(run, "step"), _downsample(len(values))
   behind = {"mode": "lines", "hoverinfo": "skip"}
   if any(name in line.get("by_seed", ()) for line in run.lines):
     absent = [None] * run.config.seeds
@@ -99,11 +99,11 @@ def _curves(run: Run, name: str) -> list[dict[str, Any]]:
   return [*traces, _line(run, steps[at], mean) | {"mode": mode}]
 
 
-def _tested(run: Run, name: str) -> list[dict[str, Any]]:
+def _eval_curves(run: Run, name: str) -> list[dict[str, Any]]:
   """The evaluations during training, with their intervals."""
   values = _column(run, name)
   at = np.flatnonzero(np.isfinite(values))
-  at = at[_spread(len(at))]
+  at = at[_downsample(len(at))]
   low, high = (_column(run, f"{name}_{end}")[at] for end in ("low", "high"))
   bars = {"array": short(high - values[at]), "arrayminus": short(values[at] - low)}
   trace = _line(run, _column(run, "step")[at], values[at]) | {"mode": "lines+markers"}
@@ -113,8 +113,8 @@ def _tested(run: Run, name: str) -> list[dict[str, Any]]:
 
 
 def _endings(run: Run) -> Figure:
-  """How a run's episodes ended, as shares that are stacked."""
-  at = _spread(len(run.lines))
+  """How a run's episodes ended, as a stacked area chart."""
+  at = _downsample(len(run.lines))
   data = [
     {
       "name": name.removeprefix("ending/").replace("_", " "),
@@ -132,7 +132,7 @@ def _endings(run: Run) -> Figure:
 
 
 def _line(run: Run, x: np.ndarray, y: np.ndarray) -> dict[str, Any]:
-  # Plotly reads some tags in a name, links among them.
+  # Plotly interprets some HTML tags in a name, including links.
   name, style = html.escape(run.name, quote=False), {"color": run.colour, "width": 2}
   return {"name": name, "x": short(x), "y": short(y), "line": style}
 
@@ -148,20 +148,20 @@ def _column(run: Run, name: str) -> np.ndarray:
 
 
 def _smoothed(values: np.ndarray, steps: int) -> np.ndarray:
-  """The running mean of the values that there are."""
+  """The running mean of the finite values."""
   known = np.isfinite(values)
   share = curve.running_mean(known, steps)
   mean = curve.running_mean(np.where(known, values, 0), steps)
   return mean / np.where(share > 0, share, np.nan)
 
 
-def _spread(count: int) -> np.ndarray:
-  """At most `POINTS` evenly spaced places, with the first and the last."""
+def _downsample(count: int) -> np.ndarray:
+  """At most `POINTS` evenly spaced indices, with the first and the last."""
   return np.linspace(0, count - 1, min(count, POINTS)).round().astype(int)
 
 
 def _extremes(values: np.ndarray) -> np.ndarray:
-  """At most `POINTS` places: each stretch's least and most, so no spike is lost."""
+  """At most `POINTS` indices: each bucket's minimum and maximum, to keep spikes."""
   known = np.flatnonzero(np.isfinite(values))
   if len(known) <= POINTS:
     return known

@@ -55,15 +55,15 @@
     return (token) => token[by] && tint((sign * token[by]) / most);
   }
 
-  // A token's whole way.
+  // A token's trace, from its observation to the update.
 
   function maskOf({ kind, trained }, { run, episode }) {
     if (kind === "forced") return "0: it was forced";
     if (trained === undefined) return "not recorded";
     if (trained) return kind === "search" ? "1: imitated" : "1: trained on";
-    if (kind === "search") return "0: only a won search is imitated";
+    if (kind === "search") return "0: only successful searches are imitated";
     if (episode.ending === "environment_error") return "0: the environment failed";
-    if (episode.searched) return "0: its episode searched";
+    if (episode.searched) return "0: its episode used search";
     return `0: dropped by algo.keep=${run.keep}`;
   }
 
@@ -113,7 +113,7 @@
     text.length > 24 ? "quote wide" : "quote",
   ];
 
-  function wayOf(token, place) {
+  function traceOf(token, place) {
     const { episode, context } = place;
     const turn = episode.turns[token.turn];
     const within = episode.contexts.length > 1 ? ` of context ${context + 1}` : "";
@@ -150,7 +150,7 @@
     document.querySelector(".chosen")?.classList.remove("chosen");
     byId("token").className = "";
     const hint =
-      "Choose one of the agent's tokens to follow it from what was seen to the update. The arrow keys move on.";
+      "Choose one of the agent's tokens to trace it from its observation to the update. The arrow keys move between tokens.";
     byId("token").replaceChildren(make("p", "hint", hint));
   }
 
@@ -169,7 +169,7 @@
       make("code", "", name),
       make("small", "", `episode ${place.index + 1}, step ${place.group.step}`),
     );
-    const parts = Object.entries(wayOf(token, place)).flatMap(([heading, rows]) => {
+    const parts = Object.entries(traceOf(token, place)).flatMap(([heading, rows]) => {
       const cells = rows
         .filter(Boolean)
         .flatMap(([name, value, style = ""]) => [
@@ -240,7 +240,7 @@
     const text = make("div", "text");
     episode.contexts.forEach((context, i) => {
       if (i)
-        text.append(make("div", "fresh", `Context ${i + 1}, after the shared start`));
+        text.append(make("div", "fresh", `Context ${i + 1}, after the shared prompt`));
       text.append(...blocks(context, { ...place, context: i }));
     });
     return make("article", "episode", head, text);
@@ -263,7 +263,7 @@
     const prefix = make(
       "details",
       "prefix",
-      make("summary", "", "The shared start"),
+      make("summary", "", "Shared prompt"),
       start,
     );
     prefix.open = byId("step").value !== "all";
@@ -301,19 +301,19 @@
     };
     const none = groups.length
       ? ""
-      : make("p", "hint", "No episode of this step ended so.");
+      : make("p", "hint", "No episode of this step has this outcome.");
     byId("groups").replaceChildren(none, more);
     more.onclick();
     unchoose();
   }
 
-  /** Fills a menu from `[value, text]`s, and keeps its choice if that is still there. */
+  /** Fills a dropdown from `[value, text]`s, and keeps its choice if that is still there. */
   function offer(id, options, otherwise) {
-    const menu = byId(id);
-    const kept = options.some(([value]) => String(value) === menu.value);
-    const choice = kept ? menu.value : otherwise;
-    menu.replaceChildren(...options.map(([value, text]) => new Option(text, value)));
-    menu.value = choice;
+    const select = byId(id);
+    const kept = options.some(([value]) => String(value) === select.value);
+    const choice = kept ? select.value : otherwise;
+    select.replaceChildren(...options.map(([value, text]) => new Option(text, value)));
+    select.value = choice;
   }
 
   function openRun() {

@@ -1,4 +1,4 @@
-"""Puts the report together, and writes it."""
+"""Renders the report and writes it."""
 
 import base64
 import hashlib
@@ -16,20 +16,16 @@ from arl_jax.run.training import monitors
 
 REPORT = "report.html"
 EPISODE_BYTES = 16_000_000
-"""What the episodes of all runs may add to the file."""
+"""The size limit on the episodes of all runs together."""
 
 
 def write(
   workdirs: Sequence[str | os.PathLike[str]], out: str | os.PathLike[str] = ""
 ) -> str:
-  """Writes the report on one or more runs. It loads no weights and no environment.
+  """Writes the report on one or more runs, and returns its path.
 
-  Args:
-    workdirs: The runs' folders.
-    out: The file; by default `report.html` in the first folder.
-
-  Returns:
-    The file's path.
+  It loads no weights and no environment. By default, `out` is `report.html` in the
+  first run's folder.
 
   Raises:
     UsageError: A folder holds no run, or the file cannot be written.

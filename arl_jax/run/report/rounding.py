@@ -1,4 +1,4 @@
-"""Numbers as the page stores them."""
+"""Rounds numbers to keep the page small."""
 
 import math
 from typing import Any
@@ -7,7 +7,7 @@ import numpy as np
 
 
 def short(value: Any) -> Any:
-  """A JSON value with six digits in each fraction, and `None` for what is not finite.
+  """A JSON value with floats rounded to six digits, and `None` for non-finite ones.
 
   >>> short({"a": [1 / 3, 1234567.0, float("nan"), True]})
   {'a': [0.333333, 1234567, None, True]}

@@ -1,4 +1,4 @@
-"""Reads what a report shows from runs' folders, which may still be written to."""
+"""Reads the runs for a report. They may still be training."""
 
 import json
 import os
@@ -12,7 +12,7 @@ from arl_jax.run.storage import metrics
 from arl_jax.run.storage.checkpoints import Checkpoints
 from arl_jax.run.storage.folder import CHECKPOINTS, RunFolder
 
-# Told apart with the common kinds of colour blindness, as far as eight can be.
+# A colour-blind-safe palette, as far as eight colours can be.
 _COLOURS = (
   *("#0072b2", "#d55e00", "#009e73", "#cc79a7"),
   *("#e69f00", "#56b4e9", "#5d3a9b", "#555555"),
@@ -23,13 +23,10 @@ class Run(NamedTuple):
   """A run, without its episodes.
 
   Attributes:
-    name: The part of its path that tells it from the others.
-    colour: Of its curves.
-    folder: Where it is.
-    config: As stored.
-    lines: Its metrics.
-    result: Its last evaluation; empty if it has none.
-    checkpoints: The steps that are kept, in order.
+    name: The part of its path that differs from the other runs' paths.
+    lines: The lines of its `metrics.jsonl`.
+    result: Its `eval.json`; empty if it has none.
+    checkpoints: The steps of its checkpoints, in order.
   """
 
   name: str

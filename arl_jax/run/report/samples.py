@@ -1,4 +1,4 @@
-"""A run's stored episodes, as the page's browser reads them, within a size limit."""
+"""A run's stored episodes, formatted for the episode browser, within a size limit."""
 
 import codecs
 import itertools
@@ -24,24 +24,24 @@ _OF_TOKEN = ("ids", "turn", "log_prob", "version")
 _OF_STEP = ("loss", "grad_norm")
 
 
-def gather(run: Run, room: int) -> tuple[list[Record], list[str]]:
-  """The stored groups that fit in so many bytes, and notes on what is left out.
+def gather(run: Run, budget: int) -> tuple[list[Record], list[str]]:
+  """The stored groups that fit in `budget` bytes, and notes on what is left out.
 
   The last and the first step come first, and then steps that halve the gaps.
   """
   if not (paths := episodes.files(run.folder)):
     return [], []
   try:
-    words = loading.vocabulary(run.config.model, run.folder.local / MODEL, list)
+    vocabulary = loading.vocabulary(run.config.model, run.folder.local / MODEL, list)
   except UsageError:
     return [], [f"Episodes cannot be shown without the tokenizer in {MODEL}/."]
   logged = {line["step"]: line for line in run.lines}
   groups: list[Record] = []
   notes = []
-  for place in _coarse_to_fine(len(paths)):
+  for index in _coarse_to_fine(len(paths)):
     try:
-      records = list(episodes.read_file(run.folder, paths[place]))
-      group = _group(records, words) if records else None
+      records = list(episodes.read_file(run.folder, paths[index]))
+      group = _group(records, vocabulary) if records else None
     except UsageError as error:
       notes.append(str(error))
       continue
@@ -49,11 +49,11 @@ def gather(run: Run, room: int) -> tuple[list[Record], list[str]]:
       continue
     line = logged.get(group["step"], {})
     group["logged"] = short({x: line[x] for x in _OF_STEP if x in line})
-    if not groups:  # Some of a group is better than nothing.
-      while _size(group) > room and group["episodes"]:
+    if not groups:  # Part of the first group is better than nothing.
+      while _size(group) > budget and group["episodes"]:
         group["episodes"].pop()
-    room -= _size(group)
-    fits = room >= 0 and group["episodes"]
+    budget -= _size(group)
+    fits = budget >= 0 and group["episodes"]
     groups += [group] if fits else []
     if not fits or len(group["episodes"]) < len(records):
       part = f", with {len(group['episodes'])} of its {len(records)} episodes"
@@ -66,7 +66,7 @@ def gather(run: Run, room: int) -> tuple[list[Record], list[str]]:
 
 
 def _coarse_to_fine(count: int) -> list[int]:
-  """All places, in an order of which every beginning is spread over the whole.
+  """All indices, ordered so that every prefix is spread over the whole range.
 
   >>> _coarse_to_fine(9)
   [8, 0, 4, 2, 6, 1, 3, 5, 7]
@@ -79,37 +79,37 @@ def _size(group: Record) -> int:
   return len(htmlsafe_json_dumps(group, separators=(",", ":"))) + 1
 
 
-def _group(records: list[Record], words: Vocabulary) -> Record:
+def _group(records: list[Record], vocabulary: Vocabulary) -> Record:
   """A step's episodes, with the prefix that they share."""
   step, contexts = records[0]["step"], [x for r in records for x in r["contexts"]]
-  if any(max(x["prefix"] + x["ids"], default=0) >= words.size for x in contexts):
+  if any(max(x["prefix"] + x["ids"], default=0) >= vocabulary.size for x in contexts):
     raise UsageError(f"Step {step} has tokens that the run's tokenizer lacks.")
   prefix = contexts[0]["prefix"] if contexts else []
   shown = [
     {name: record[name] for name in _FACTS if name in record}
     | {
       "turns": [{name: x[name] for name in _OF_TURN} for x in record["turns"]],
-      "contexts": [_context(x, words) for x in record["contexts"]],
+      "contexts": [_context(x, vocabulary) for x in record["contexts"]],
     }
     for record in records
   ]
-  told = list(_pieces(prefix, [Source.OBSERVATION] * len(prefix), words))
-  return {"step": step, "prefix": told, "episodes": short(shown)}
+  pieces = list(_pieces(prefix, [Source.OBSERVATION] * len(prefix), vocabulary))
+  return {"step": step, "prefix": pieces, "episodes": short(shown)}
 
 
-def _context(context: Record, words: Vocabulary) -> Record:
-  """A row's text in pieces, and columns of what is known of the agent's own tokens."""
-  said = [i for i, source in enumerate(context["source"]) if source in SAID]
+def _context(context: Record, vocabulary: Vocabulary) -> Record:
+  """A row's text in pieces, and per-token columns for the agent's own tokens."""
+  generated = [i for i, source in enumerate(context["source"]) if source in SAID]
   columns = {name: context[name] for name in _OF_TOKEN} | context.get("trace", {})
-  tokens = {name: [x[i] for i in said] for name, x in columns.items()}
+  tokens = {name: [x[i] for i in generated] for name, x in columns.items()}
   return {
-    "pieces": list(_pieces(context["ids"], context["source"], words)),
-    "tokens": tokens | {"position": [len(context["prefix"]) + i for i in said]},
+    "pieces": list(_pieces(context["ids"], context["source"], vocabulary)),
+    "tokens": tokens | {"position": [len(context["prefix"]) + i for i in generated]},
   }
 
 
 def _pieces(
-  ids: list[int], sources: list[Any], words: Vocabulary
+  ids: list[int], sources: list[Any], vocabulary: Vocabulary
 ) -> Iterator[list[str]]:
   """`[kind, text]` for each token of the agent's, and for each run of other tokens.
 
@@ -117,14 +117,14 @@ def _pieces(
   """
 
   def kind(token: tuple[int, int]) -> str:
-    if token[1] == Source.OBSERVATION and token[0] in words.special:
+    if token[1] == Source.OBSERVATION and token[0] in vocabulary.special:
       return "markup"
     return Source(token[1]).name.lower()
 
   decoder = codecs.getincrementaldecoder("utf-8")("replace")
   for name, grouped in itertools.groupby(zip(ids, sources, strict=True), kind):
     run = list(grouped)
-    texts = [decoder.decode(words.pieces[token]) for token, _ in run]
+    texts = [decoder.decode(vocabulary.pieces[token]) for token, _ in run]
     if run[0][1] in SAID:
       yield from ([name, text] for text in texts)
     elif run[0][1] in (Source.IMAGE, Source.LATENT):

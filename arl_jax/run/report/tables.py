@@ -15,30 +15,29 @@ Table = dict[str, list[str]]
 
 _RECENT = 10  # Steps.
 _LONGEST_CELL = 400
-# Of `eval.json`, what is not for reading. `changed` has what matters of the sections.
+# Hidden keys of `eval.json`. Of the config sections, `changed` shows what matters.
 _RAW = ("format_version", "by_seed", "won", *configs.SECTIONS.keys() - {"tasks"})
 
 
 def overview(run: Run) -> dict[str, str]:
-  """A run in one row."""
+  """A run's row in the overview table."""
   config, name = run.config, metrics.headline(run.config)
   recent = [x[name] for x in run.lines[-_RECENT:] if x.get(name) is not None]
   done, planned = run.lines[-1]["step"] if run.lines else 0, config.train.steps
   scored = "success" if "success" in run.result else "loss"
-  tested = dict(_figures(run.result)).get(scored)
+  tested = dict(_metrics(run.result)).get(scored)
   if tested and run.result.get("step", done) != done:
     tested += f" at step {run.result['step']}"
   if tested and (run.result.get("changed") or run.result.get("choose", "all") != "all"):
     tested += ", under other conditions"
+  mean = f"{name} {_cell(statistics.fmean(recent))}" if recent else ""
   return {
     "Task": os.path.basename(config.data.path or config.env.name),
     "Model": os.path.basename(config.model.name),
     "Method": config.algo.name,
     "Seeds": str(config.seeds),
     "Steps": f"{done:,}" + f" of {planned:,}" * (done < planned),
-    f"Last {_RECENT} steps": f"{name} {_cell(statistics.fmean(recent))}"
-    if recent
-    else "",
+    f"Last {_RECENT} steps": mean,
     "Evaluation": f"{scored} {tested}" if tested else "",
   }
 
@@ -50,14 +49,14 @@ def settings(runs: Sequence[Run]) -> Table:
 
 
 def evaluations(runs: Sequence[Run]) -> Table:
-  """What the runs' `eval.json` say."""
-  each = [dict(_figures(run.result)) for run in runs]
+  """The results in the runs' `eval.json`."""
+  each = [dict(_metrics(run.result)) for run in runs]
   names = [name for own in each for name, text in own.items() if text]
   return {name: [x.get(name, "") for x in each] for name in names}
 
 
-def _figures(result: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
-  """Each figure with its interval. Long lists, such as of each task, are left out."""
+def _metrics(result: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+  """Each metric with its interval. Long lists, such as per-task ones, are left out."""
   for name, value in result.items():
     if name in _RAW or (name.endswith("_ci") and name[:-3] in result):
       continue
@@ -69,7 +68,7 @@ def _figures(result: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
 
 def _cell(value: Any) -> str:
   if isinstance(value, dict):
-    parts = [x for x in _figures(value) if x[1] and (x[1] != "0" or _has_zero(x[0]))]
+    parts = [x for x in _metrics(value) if x[1] and (x[1] != "0" or _has_zero(x[0]))]
     return ", ".join(f"{'k=' * name.isdigit()}{name}: {text}" for name, text in parts)
   if isinstance(value, float):
     return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3g}"
@@ -77,7 +76,7 @@ def _cell(value: Any) -> str:
 
 
 def _has_zero(name: str) -> bool:
-  """Whether a 0 is worth showing: for a k or a setting, and not for a count."""
+  """Whether a 0 is shown: yes for pass@k or a setting, no for a count."""
   return name.isdigit() or "." in name
 
 

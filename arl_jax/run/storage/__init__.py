@@ -1,1 +1,1 @@
-"""A run's folder, and all that is kept in it."""
+"""A run's folder: its config, checkpoints, metrics and episodes."""

@@ -22,23 +22,21 @@ from arl_jax.models.interface import Params
 from arl_jax.run.storage import checksums
 from arl_jax.run.system import machine, memory, resource_errors
 
-# Orbax's files: the mark of a finished save, and the metrics that came with it.
+# Orbax's files: the marker of a finished save, and the checkpoint's metrics.
 _FINISHED, _METRICS = "commit_success.txt", "metrics/metrics"
 
 
-class Checkpoints:
-  """The latest few checkpoints and the best one. A save is whole or absent.
+class Checkpoints(contextlib.AbstractContextManager["Checkpoints"]):
+  """The latest `keep` checkpoints and the best one. Saves are atomic.
 
-  A checkpoint has the parts `weights` and `training`, and one for each aide. Each is a
-  flat dict from a dotted path to an array. It can be restored onto any mesh.
+  A checkpoint has the parts `weights` and `training`, and one for each auxiliary model.
+  Each is a flat dict from a dotted path to an array, and can be restored onto any mesh.
+
+  Without `keep` it is read-only, and works beside a live run. With `keep`, all
+  processes must open it together, and damaged checkpoints are set aside.
   """
 
   def __init__(self, folder: epath.Path, *, keep: int | None = None):
-    """Opens a folder: to write and keep so many, or else only to read.
-
-    Reading changes nothing, and works beside a live run. To write, all processes must
-    open it together; damaged checkpoints are then set aside.
-    """
     self._folder, self._checkpointer = folder, None
     if keep is None:
       return
@@ -55,20 +53,17 @@ class Checkpoints:
       cleanup_tmp_directories=True,
     )
 
-  def __enter__(self) -> "Checkpoints":
-    return self
-
   def __exit__(self, *_: object) -> None:
     if self._checkpointer:
       self._checkpointer.close()
 
   @property
   def steps(self) -> list[int]:
-    """Those of the finished saves, in order, damaged or not."""
+    """The steps of the finished saves, in order, damaged or not."""
     return sorted(
       int(path.name)
       for path in (self._folder.iterdir() if self._folder.is_dir() else ())
-      # A bucket has no renaming, so an unfinished save has its last name already.
+      # A bucket has no rename, so an unfinished save has its final name already.
       if re.fullmatch("0|[1-9][0-9]*", path.name)
       and (not checksums.in_bucket(path) or (path / _FINISHED).exists())
     )
@@ -81,9 +76,9 @@ class Checkpoints:
     return None if latest is None else latest.step
 
   def find(self, which: str) -> int:
-    """The step that `latest`, `best` or a number stands for, if it is not damaged.
+    """The step of the checkpoint `latest`, `best` or a number, if it is not damaged.
 
-    For `latest` and `best` the next one stands in, with a message.
+    A damaged `latest` or `best` falls back to the next in line, with a message.
     """
     if not (steps := self.steps[::-1]):
       raise UsageError(f"There is no checkpoint in {self._folder} yet. Train first.")
@@ -94,9 +89,9 @@ class Checkpoints:
     elif which != "latest":
       choices = ", ".join(["latest", "best", *map(str, steps[::-1])])
       raise UsageError(f"There is no checkpoint {which!r}. Choose from: {choices}.")
-    step, damaged = self._first_whole(steps)
+    step, damaged = self._first_intact(steps)
     for finding in damaged.values():
-      _tell(f"{finding} Using step {step} instead.")
+      machine.print_once(f"{finding} Using step {step} instead.", sys.stderr)
     return step
 
   def save(self, step: int, state: TrainState, score: float) -> None:
@@ -113,20 +108,17 @@ class Checkpoints:
       checksums.write(self._path(step))
 
   def restore(self, step: int, abstract: TrainState) -> TrainState:
-    """A whole state, laid out like `abstract`."""
+    """The full training state, sharded like `abstract`."""
     parts = self._load(step, _parts(abstract))
     training, weights = parts.pop("training"), parts.pop("weights")
     return training.replace(**weights, aux_models=parts)
 
   def restore_weights(self, step: int, like: Params, part: str = "weights") -> Params:
-    """Only the policy's weights, trained and frozen alike, or those of an aide.
+    """The policy's trained and frozen weights, or the auxiliary model `part`'s.
 
-    Args:
-      step: The checkpoint.
-      like: The shape and sharding of each weight. The dtypes are the stored ones.
-      part: `weights`, or an aide's role.
+    `like` gives each weight's shape and sharding. The dtypes are the stored ones.
     """
-    with self._explained(step):
+    with self._load_errors(step):
       stored = ocp.checkpointables_metadata(self._path(step)).metadata[part]
       names = _by_weight(stored)
       wanted = {
@@ -138,10 +130,10 @@ class Checkpoints:
 
   def weights_on_host(self, step: int, like: Params) -> Params:
     """The policy's weights as NumPy arrays, without the other processes taking part."""
-    # Orbax's checkpointer names barriers by its count of loads. After one
-    # by a host alone the next save would hang, so its handler is used directly.
+    # Orbax's checkpointer names barriers by its count of loads. After a load by one
+    # host alone the next save would hang, so the handler is used directly.
     path, handler = self._path(step) / "weights", orbax.PyTreeCheckpointHandler()
-    with self._explained(step):
+    with self._load_errors(step):
       names = _by_weight(handler.metadata(path).tree)
       wanted = dict.fromkeys(names.values(), orbax.RestoreArgs(restore_type=np.ndarray))
       stored = handler.restore(path, args=orbax.args.PyTreeRestore(restore_args=wanted))
@@ -150,7 +142,7 @@ class Checkpoints:
   def _load(self, step: int, parts: dict[str, Any]) -> dict[str, Any]:
     wanted = {name: _flat(part) for name, part in parts.items()}
     memory.check("Loading the checkpoint", memory.on_device(wanted), wanted)
-    with self._explained(step):
+    with self._load_errors(step):
       loaded = ocp.load_checkpointables(self._path(step), wanted)
     return {
       name: jax.tree.map_with_path(lambda path, _, x=loaded[name]: x[_name(path)], part)
@@ -158,7 +150,7 @@ class Checkpoints:
     }
 
   @contextlib.contextmanager
-  def _explained(self, step: int) -> Iterator[None]:
+  def _load_errors(self, step: int) -> Iterator[None]:
     try:
       with resource_errors.explained():
         yield
@@ -182,26 +174,25 @@ class Checkpoints:
     try:
       return float(json.loads((self._path(step) / _METRICS).read_bytes())["score"])
     except (OSError, ValueError, KeyError, TypeError):
-      return math.inf  # It may have been the best, so its damage is to be told.
+      return math.inf  # It may have been the best, so its damage must be reported.
 
   def _damage(self, step: int, *, thorough: bool) -> str:
     """A sentence on what is wrong with a checkpoint; empty if nothing is."""
     path = self._path(step)
     if (path / checksums.CHECKSUMS).exists():
       found = checksums.damage(path, thorough=thorough)
-    else:  # A kill came between the save and its seal.
+    else:  # The run was killed between the save and writing the checksums.
       try:
-        whole = {"weights", "training"} <= {
-          *ocp.checkpointables_metadata(path).metadata
-        }
+        parts = ocp.checkpointables_metadata(path).metadata
+        intact = {"weights", "training"} <= set(parts)
       except Exception:  # Orbax raises whatever its parsers do.
-        whole = False
-      whole = whole and self._score(step) < math.inf
-      found = "" if whole else "its metadata cannot be read"
+        intact = False
+      intact = intact and self._score(step) < math.inf
+      found = "" if intact else "its metadata cannot be read"
     return found and f"Checkpoint {path} is damaged: {found}."
 
-  def _first_whole(self, steps: list[int]) -> tuple[int, dict[int, str]]:
-    """That step, and the damage of those that stand before it."""
+  def _first_intact(self, steps: list[int]) -> tuple[int, dict[int, str]]:
+    """The first undamaged step in `steps`, and the damage of the steps before it."""
     damaged: dict[int, str] = {}
     for step in steps:
       if not (finding := self._damage(step, thorough=True)):
@@ -209,29 +200,24 @@ class Checkpoints:
       damaged[step] = finding
     fix = "Choose another in --eval.checkpoint."
     if len(steps) == len(self.steps):
-      fix = f"No whole one is left. Put a copy back, or move {self._folder} away."
+      fix = f"No whole one is left. Restore a backup, or move {self._folder} away."
     raise UsageError(f"{damaged[steps[0]]} {fix}")
 
   def _set_damaged_aside(self) -> None:
-    """Renames them, so that Orbax neither reads nor removes them."""
+    """Renames damaged checkpoints, so that Orbax neither reads nor removes them."""
     if not (steps := self.steps[::-1]):
       return
-    whole, damaged = self._first_whole(steps)
-    for step in steps[steps.index(whole) + 1 :]:
+    intact, damaged = self._first_intact(steps)
+    for step in steps[steps.index(intact) + 1 :]:
       if finding := self._damage(step, thorough=False):
         damaged[step] = finding
-    machine.largest(0)  # Waits until all have looked.
+    machine.largest(0)  # A barrier: every process has checked before any rename.
     for step, finding in damaged.items() if machine.is_leader() else ():
       places = (self._folder / f"{step}.damaged{i or ''}" for i in itertools.count())
       place = next(x for x in places if not x.exists())
       self._path(step).rename(place)
-      _tell(f"{finding} It is set aside as {place.name}.")
+      print(f"{finding} It is set aside as {place.name}.", file=sys.stderr)
     machine.largest(0)
-
-
-def _tell(text: str) -> None:
-  if machine.is_leader():
-    print(text, file=sys.stderr)
 
 
 def _parts(state: TrainState) -> dict[str, Any]:

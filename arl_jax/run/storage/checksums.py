@@ -14,49 +14,46 @@ _SMALL = 2**20  # Orbax's metadata is smaller than this.
 
 
 def write(folder: epath.Path) -> None:
-  """Records each file's size and CRC-32, in one move."""
+  """Records each file's size and CRC-32, atomically."""
   names, thorough = sorted(_names(folder)), not in_bucket(folder)
   with concurrent.futures.ThreadPoolExecutor() as pool:
-    marks = pool.map(lambda name: _mark(folder / name, thorough), names)
-    text = json.dumps(dict(zip(names, marks, strict=True)))
+    checksums = pool.map(lambda name: _checksum(folder / name, thorough), names)
+    text = json.dumps(dict(zip(names, checksums, strict=True)))
   partial = folder / f".{CHECKSUMS}.partial"
   partial.write_text(text)
   partial.replace(folder / CHECKSUMS)
 
 
 def damage(folder: epath.Path, *, thorough: bool) -> str:
-  """How a folder differs from its seal; empty if it does not.
+  """How a folder differs from the checksums that `write` left; empty if it does not.
 
-  Args:
-    folder: One that `write` has sealed.
-    thorough: Whether to read the large files too. A bucket guards those itself.
+  Large files are read only if `thorough`, and never in a bucket, which checks its own.
   """
   try:
-    sealed = {
-      x: list(y) for x, y in json.loads((folder / CHECKSUMS).read_bytes()).items()
-    }
+    stored = json.loads((folder / CHECKSUMS).read_bytes())
+    expected = {name: list(x) for name, x in stored.items()}
   except (OSError, ValueError, AttributeError, TypeError):
     return f"{CHECKSUMS} cannot be read"
 
   def compare(name: str) -> str:
     try:
-      mark = _mark(folder / name, thorough and not in_bucket(folder))
+      found = _checksum(folder / name, thorough and not in_bucket(folder))
     except OSError:
       return f"{name} is missing or unreadable"
-    same = all(x == y for x, y in zip(mark, sealed[name], strict=False))
+    same = all(x == y for x, y in zip(found, expected[name], strict=False))
     return "" if same else f"{name} is not as it was written"
 
   with concurrent.futures.ThreadPoolExecutor() as pool:
-    return next(filter(None, pool.map(compare, sealed)), "")
+    return next(filter(None, pool.map(compare, expected)), "")
 
 
 def in_bucket(path: epath.Path) -> bool:
-  """Whether a path is not on a mounted disk."""
+  """Whether a path is in a cloud bucket, and not on a mounted disk."""
   return "://" in str(path)
 
 
-def _mark(path: epath.Path, thorough: bool) -> list[int]:
-  """A file's size, and its CRC-32 unless that is not worth the time."""
+def _checksum(path: epath.Path, thorough: bool) -> list[int]:
+  """A file's size and CRC-32; only the size for a large file, unless `thorough`."""
   size, crc = path.stat().length, 0
   if size > _SMALL and not thorough:
     return [size]

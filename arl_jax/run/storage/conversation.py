@@ -1,4 +1,4 @@
-"""An episode's tokens as the messages that they spell, without the chat's framing."""
+"""Decodes an episode's tokens into messages, without the chat template's markup."""
 
 import contextlib
 import functools
@@ -12,7 +12,7 @@ from arl_jax.text.chat import Chat
 from arl_jax.trajectory import Source
 
 SAID = (Source.SAMPLED, Source.FORCED, Source.SEARCH)
-_UNWRITTEN: dict[Any, str] = {Source.IMAGE: "[image]", Source.LATENT: "[latents]"}
+_PLACEHOLDERS: dict[Any, str] = {Source.IMAGE: "[image]", Source.LATENT: "[latents]"}
 _ANY_TOOL = {
   "type": "function",
   "function": {"name": "f", "description": "", "parameters": {"properties": {}}},
@@ -23,12 +23,12 @@ class Exchange(NamedTuple):
   """One turn of an episode, or as much of it as the token limit left.
 
   Attributes:
-    observation: What the agent was told.
-    action: All that it said.
+    observation: The environment's message.
+    action: The agent's whole reply, including any thought.
     heard: The tokens since the last action, or in a fresh context all before this one.
     ids: The action's tokens.
-    context: The number of the context that holds them.
-    start: Their place in its row.
+    context: The index of the context that holds the action.
+    start: The action's offset in that context's row.
   """
 
   observation: str
@@ -40,7 +40,7 @@ class Exchange(NamedTuple):
 
 
 def exchanges(contexts: Sequence[Mapping[str, Any]], chat: Chat) -> Iterator[Exchange]:
-  """Each turn in a record's contexts. What a fresh one repeats is left out."""
+  """Each turn in a record's contexts, without what a fresh context repeats."""
   ids: list[int] = []
   for number, context in enumerate(contexts):
     heard = [(Source.OBSERVATION, token) for token in context["prefix"]]
@@ -48,9 +48,10 @@ def exchanges(contexts: Sequence[Mapping[str, Any]], chat: Chat) -> Iterator[Exc
     for said, grouped in itertools.groupby(tokens, key=lambda pair: pair[0] in SAID):
       run = list(grouped)
       if said:
-        text = _told(_after(ids, heard) if number else heard, chat, first=not ids)
+        new = _after(ids, heard) if number else heard
+        text = _observation_text(new, chat, first=not ids)
         read, ids = ([token for _, token in x] for x in (heard, run))
-        yield Exchange(text, _spoken(ids, chat), read, ids, number, start)
+        yield Exchange(text, _action_text(ids, chat), read, ids, number, start)
         heard = []
       else:
         heard += run
@@ -59,19 +60,18 @@ def exchanges(contexts: Sequence[Mapping[str, Any]], chat: Chat) -> Iterator[Exc
 
 def command(ids: list[int], chat: Chat, agent: AgentConfig, *, thinks: bool) -> str:
   """An action's text, without any thought or end marker."""
-  words, start = chat.vocabulary, 0
+  vocabulary, start = chat.vocabulary, 0
   if thinks:
     sizes = range(1, min(agent.thought_tokens, len(ids)) + 1)
-    forced = agent.thought_tokens + len(words.encode(agent.thought_end, markup=True))
-    start = next(
-      (n for n in sizes if agent.thought_end in words.decode(ids[:n])), forced
-    )
-  text = _spoken(ids[start:], chat)
+    end = vocabulary.encode(agent.thought_end, markup=True)
+    closed = (n for n in sizes if agent.thought_end in vocabulary.decode(ids[:n]))
+    start = next(closed, agent.thought_tokens + len(end))  # Or else the end was forced.
+  text = _action_text(ids[start:], chat)
   marker = agent.commands == "free" and agent.command_end
   return text.partition(marker)[0] if marker else text
 
 
-def _spoken(ids: list[int], chat: Chat) -> str:
+def _action_text(ids: list[int], chat: Chat) -> str:
   if ids[-len(chat.end_of_turn) :] == chat.end_of_turn:
     ids = ids[: -len(chat.end_of_turn)]
   elif ids and ids[-1] in chat.stop_ids:
@@ -86,10 +86,10 @@ def _after(reply: list[int], heard: list[Any]) -> list[Any]:
   return heard[next((n for n in ends if ids[n - len(reply) : n] == reply), 0) :]
 
 
-def _told(heard: list[Any], chat: Chat, *, first: bool) -> str:
+def _observation_text(heard: list[Any], chat: Chat, *, first: bool) -> str:
   decode = chat.vocabulary.decode
   text = "".join(
-    _UNWRITTEN.get(source) or decode([token for _, token in part])
+    _PLACEHOLDERS.get(source) or decode([token for _, token in part])
     for source, part in itertools.groupby(heard, key=_kind)
   )
   opening = decode(chat.between) + chat.message_lead
@@ -115,4 +115,4 @@ def _tool_frames(chat: Chat) -> list[tuple[str, str]]:
 
 
 def _kind(token: tuple[int, int]) -> int | None:
-  return token[0] if token[0] in _UNWRITTEN else None
+  return token[0] if token[0] in _PLACEHOLDERS else None

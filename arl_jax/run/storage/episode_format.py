@@ -1,4 +1,4 @@
-"""What a stored episode must hold for its readers to rely on it."""
+"""The schema of a stored episode."""
 
 from typing import Annotated, Any, Self
 
@@ -69,7 +69,7 @@ class _Episode(_Part):
 
 
 def damage(record: Any) -> str:
-  """The first thing that is missing or of the wrong kind; empty if nothing is.
+  """The first field that is missing or has the wrong type; empty if there is none.
 
   >>> damage({"format_version": 1, "step": "one"})
   'step: input should be a valid integer'

@@ -29,7 +29,7 @@ def files(folder: RunFolder, *, required: bool = False) -> list[pathlib.Path]:
 
 
 def name_of(folder: RunFolder, path: pathlib.Path) -> str:
-  """One of `files`, as the user knows it."""
+  """The path of one of `files`, as messages show it."""
   return f"{folder}/{EPISODES}/{path.name}"
 
 
@@ -44,7 +44,7 @@ def read(folder: RunFolder) -> Iterator[Record]:
 
 
 def read_file(folder: RunFolder, path: pathlib.Path) -> Iterator[Record]:
-  """`read`, for one of `files`."""
+  """Like `read`, for one of `files`."""
   name = name_of(folder, path)
   try:
     with path.open("rb") as file:

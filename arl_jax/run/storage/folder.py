@@ -1,7 +1,6 @@
-"""A run's folder: its stored config, and the rule for taking a run up again."""
+"""A run's folder: its stored config, and which settings may change on a resume."""
 
 import contextlib
-import dataclasses
 import importlib.metadata
 import os
 import pathlib
@@ -23,9 +22,9 @@ CONFIG, MODEL, CHECKPOINTS, DEMOS = "config.yaml", "model", "checkpoints", "demo
 
 _LOCK = ".lock"
 _PACKAGES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "transformers")
-# These say where a run is, not what it is, and are not stored.
+# These settings belong to the process and not to the run, so they are not stored.
 _OF_PROCESS = ("workdir", "hosts.", "env.unsandboxed")
-# These change nothing but rounding, and how long an environment is waited for.
+# These settings may change on a resume. They affect only rounding and timeouts.
 UPKEEP = (
   *_OF_PROCESS,
   "mesh.",
@@ -83,12 +82,12 @@ class RunFolder:
     return sources.read(text, f"{self}/{CONFIG}")
 
   def config(self, overrides: Mapping[str, Any]) -> Config:
-    """The stored config, with changes."""
+    """The stored config, with overrides applied."""
     if (stored := self.stored()) is None:
       if (self.local / DEMOS / CONFIG).is_file():
         raise UsageError(
-          f"The run in {self} has not got past its demonstrations, which are a run in "
-          f"{self}/{DEMOS}. If it has stopped, give its whole command again."
+          f"The run in {self} has not got past its demonstrations, the SFT run in "
+          f"{self}/{DEMOS}. If it has stopped, repeat its whole command."
         )
       raise UsageError(
         f"{self} holds no run. Check --workdir, or start one with "
@@ -98,11 +97,10 @@ class RunFolder:
 
   def check_same(self, config: Config, may_differ: tuple[str, ...]) -> None:
     """Refuses a config that differs from the stored one, except in `may_differ`."""
-    stored = configs.flatten(self.config({}))
     conflicts = [
-      f"{name} is {stored[name]!r} there, not {value!r}"
-      for name, value in configs.flatten(config).items()
-      if _plain(value) != _plain(stored[name]) and not name.startswith(may_differ)
+      f"{name} is {stored!r} there, not {value!r}"
+      for name, value, stored in differences(config, self.config({}))
+      if not name.startswith(may_differ)
     ]
     if conflicts:
       raise UsageError(
@@ -135,7 +133,7 @@ class RunFolder:
     self.write(CONFIG, yaml_text.dump(document))
 
   def write(self, name: str, contents: bytes) -> None:
-    """Replaces a file in one move, so that a kill leaves the old or the new."""
+    """Replaces a file atomically, so that a kill leaves the old or the new contents."""
     path = self.local / name
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.partial")
@@ -152,9 +150,9 @@ class RunFolder:
 
   @contextlib.contextmanager
   def locked(self) -> Iterator[None]:
-    """Keeps a second run on this file system out, but no command that only reads.
+    """Locks out a second run on this file system, but not read-only commands.
 
-    It makes the folder, and takes that back if nothing was written there.
+    It creates the folder, and removes it again if nothing was written there.
     """
     lock = filelock.FileLock(self.local / _LOCK, blocking=False)
     made = [x for x in (self.local, *self.local.parents) if not os.path.exists(x)]
@@ -180,7 +178,7 @@ class RunFolder:
       lock.release()
 
   def publish(self) -> None:
-    """Brings a bucket up to date with the local copy."""
+    """Uploads the local copy's changes, if the run is in a bucket."""
     if self.path == epath.Path(self.local):
       return
     stamps = {
@@ -188,7 +186,7 @@ class RunFolder:
     }
     for path in self._published.keys() - stamps.keys():
       (self.path / path.relative_to(self.local)).unlink()
-    # The config goes last, since it is what says that a run is here.
+    # The config goes last, since it marks the folder as a run.
     for path in sorted(stamps, key=lambda path: path.name == CONFIG):
       if stamps[path] != self._published.get(path):
         target = self.path / path.relative_to(self.local)
@@ -207,17 +205,17 @@ class RunFolder:
 
 
 def is_run(name: str) -> bool:
-  """Whether a model's name is that of a run's folder."""
+  """Whether a model name refers to a run's folder."""
   local = pathlib.Path(name).expanduser()
   return name.startswith("gs://") or all((local / x).exists() for x in (CONFIG, MODEL))
 
 
-def keep_stored_dtype(config: Config, stored: Mapping[str, Any] | None) -> Config:
-  """A run that chose its dtype by the hardware keeps it on other hardware."""
-  if stored is None or config.model.dtype != "auto":
-    return config
-  model = dataclasses.replace(config.model, dtype=stored["model.dtype"])
-  return dataclasses.replace(config, model=model)
+def differences(config: Config, other: Config) -> Iterator[tuple[str, Any, Any]]:
+  """Each setting that differs between two configs: its name, and its two values."""
+  theirs = configs.flatten(other)
+  for name, value in configs.flatten(config).items():
+    if _plain(value) != _plain(theirs[name]):
+      yield name, value, theirs[name]
 
 
 def _stamp(path: pathlib.Path) -> tuple[int, int]:

@@ -38,16 +38,16 @@ def headline(config: Config) -> str:
   if algo.is_offline:
     return "loss"
   if algo.reward_model or algo.process_reward_model or config.self_training.vote:
-    return "return"  # Training does not know the truth, and may not choose by it.
+    return "return"  # Training has no ground truth, so checkpoint selection has none.
   if config.search.simulations:
     return "sampled/success"
   return "solver/success" if config.self_training.propose else "success"
 
 
 def read(folder: RunFolder, last_step: int | None = None) -> list[Line]:
-  """The whole lines, up to a checkpoint's step if one is given.
+  """The complete lines, up to `last_step` if it is given.
 
-  A last line that has no end was cut by a kill, or is being written, and is left out.
+  A last line without a newline is skipped: a kill cut it, or it is being written.
   """
   lines: list[Line] = []
   if not (path := folder.local / METRICS).exists():

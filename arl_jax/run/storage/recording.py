@@ -1,4 +1,4 @@
-"""Turns a batch into the records of its episodes."""
+"""Turns a trajectory into JSON records of its episodes."""
 
 import math
 import zlib
@@ -29,7 +29,7 @@ def as_records(
 ) -> list[Record]:
   """One JSON object for each episode, with its exact tokens.
 
-  `agent` tells a turn's command from its thought.
+  `agent` is needed to separate a turn's command from its thought.
   """
   prefix_of = np.asarray(trajectory.row_prefix)
   trajectory = jax.device_get(trajectory)
@@ -57,20 +57,20 @@ def as_records(
     thinks = bool(agent.thought_tokens and free)
     if thinks and agent.thinks == "asked":  # A free command may begin so as well.
       thinks = agent.thought_end in exchange.action
-    told = {
+    fields = {
       "observation": exchange.observation,
       "action": exchange.action,
       "command": conversation.command(exchange.ids, chat, agent, thinks=thinks),
     }
     if rows.tokens.pixels is None:
-      return told
+      return fields
     before = row, slice(exchange.start)
     shown = rows.tokens.source[before] == Source.IMAGE
-    return told | {"image": zlib.crc32(rows.tokens.pixels[before][shown].tobytes())}
+    return fields | {"image": zlib.crc32(rows.tokens.pixels[before][shown].tobytes())}
 
   records = []
   for i in range(len(trajectory.episodes.group)):
-    facts: Record = {
+    columns: Record = {
       name: _given(x, i) if isinstance(x, dict) else x[i].tolist()
       for name, x in vars(trajectory.episodes).items()
       if x is not None
@@ -80,14 +80,14 @@ def as_records(
     exchanges = conversation.exchanges(contexts, chat)
     played = [
       texts(x, own[x.context]) | turn(i, number)
-      for number, x in zip(range(facts["turns"]), exchanges, strict=False)
+      for number, x in zip(range(columns["turns"]), exchanges, strict=False)
     ]
     records.append(
       {"format_version": FORMAT_VERSION, "step": step}
-      | facts
+      | columns
       | {
-        "ending": Ending(facts["ending"]).name.lower(),
-        "success": facts["ending"] == Ending.SUCCESS,
+        "ending": Ending(columns["ending"]).name.lower(),
+        "success": columns["ending"] == Ending.SUCCESS,
         "return": sum(sum(turn["rewards"].values()) for turn in played),
         "turns": played,
         "contexts": contexts,

@@ -21,8 +21,8 @@ from arl_jax.run.storage.checkpoints import Checkpoints
 from arl_jax.run.storage.folder import RunFolder
 from arl_jax.run.system import machine
 
-# The weights do not depend on these, so a run can be tried under other conditions.
-_CONDITIONS = (
+# The weights do not depend on these, so they may be overridden for evaluation.
+_OVERRIDABLE = (
   *folders.UPKEEP,
   "env.",
   "tasks.",
@@ -49,15 +49,15 @@ class Trained(NamedTuple):
 
   @property
   def saved(self) -> pathlib.Path:
-    """The folder that describes its models."""
+    """The folder with its models' configs and tokenizer."""
     return self.folder.local / folders.MODEL
 
   def weights(self, model: Model, mesh: Mesh, part: str = "weights") -> list[Params]:
-    """For each seed, the weights of the policy, or of the aide with this role."""
+    """For each seed, the policy's weights, or those of the auxiliary model `part`."""
     critic = self.config.algo.has_critic if part == "weights" else part in REWARD_MODELS
     like = abstract_weights(model, mesh, critic)
     saved = _checkpoints(self.folder)
-    return self._members(lambda x: saved.restore_weights(self.step, x, part), like)
+    return self._per_seed(lambda x: saved.restore_weights(self.step, x, part), like)
 
   def weights_alone(self, model: Model, mesh: Mesh) -> Params:
     """The policy's weights of the seed `eval.member`, read by this process alone."""
@@ -69,11 +69,11 @@ class Trained(NamedTuple):
     )
 
   def states(self, abstract: TrainState) -> list[TrainState]:
-    """For each seed, the whole state."""
+    """For each seed, the full training state."""
     saved = _checkpoints(self.folder)
-    return self._members(lambda x: saved.restore(self.step, x), abstract)
+    return self._per_seed(lambda x: saved.restore(self.step, x), abstract)
 
-  def _members(self, restore: Any, like: Any) -> list[Any]:
+  def _per_seed(self, restore: Any, like: Any) -> list[Any]:
     if (seeds := self.config.seeds) == 1:
       return [restore(like)]
     return sharding.unstacked(restore(sharding.stacked(like, seeds)), like, seeds)
@@ -86,11 +86,11 @@ def find(workdir: str | os.PathLike[str]) -> Trained:
 
 
 def open_run(workdir: str | os.PathLike[str], overrides: Mapping[str, Any]) -> Trained:
-  """`find`, with changed conditions, and on a mesh that this machine has."""
+  """Like `find`, but with overrides, and on a mesh that fits this machine."""
   folder = RunFolder(workdir)
   config = folder.config(overrides)
   machine.prepare(config)
-  folder.check_same(config, _CONDITIONS)
+  folder.check_same(config, _OVERRIDABLE)
   too_large = config.mesh.devices > jax.device_count()
   if too_large and not any(x.startswith("mesh.") for x in overrides):
     config = dataclasses.replace(config, mesh=MeshConfig(fsdp=-1))

@@ -8,7 +8,7 @@ from arl_jax.text.chat import Chat
 
 
 def transcript(record: Record, chat: Chat) -> str:
-  """An episode as a conversation, without the chat template's framing."""
+  """An episode as a conversation, without the chat template's markup."""
   ending = record["ending"].replace("_", " ")
   lines = [
     f"Step {record['step']}, one episode: {ending}, return {record['return']:.2f}"

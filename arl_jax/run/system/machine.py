@@ -1,4 +1,4 @@
-"""Sets a process up for the machines that it runs on."""
+"""Sets up a process: multi-host JAX, the compilation cache, the dtype and kernels."""
 
 import contextlib
 import ctypes
@@ -6,6 +6,7 @@ import dataclasses
 import os
 import pathlib
 import platform
+from typing import TextIO
 
 import jax
 import numpy as np
@@ -42,25 +43,25 @@ def prepare(config: Config) -> None:
 
 
 def simulate(config: Config) -> None:
-  """Has a lone CPU stand in for all the devices of the mesh, before JAX starts."""
+  """Simulates the mesh's devices on the CPU. It must run before JAX starts."""
   devices = config.mesh.devices
   if devices > 1 and not jax.distributed.is_initialized():
     with contextlib.suppress(RuntimeError):  # JAX has started, and keeps its devices.
       jax.config.update("jax_num_cpu_devices", devices)
 
 
-def with_dtype(config: Config) -> Config:
-  """The config, with an `auto` dtype decided for this machine."""
+def with_dtype(config: Config, stored: str | None = None) -> Config:
+  """Resolves an `auto` dtype: to a resumed run's `stored` one, or by the hardware."""
   if config.model.dtype != "auto":
     return config
-  model = dataclasses.replace(config.model, dtype=faster_dtype())
+  model = dataclasses.replace(config.model, dtype=stored or faster_dtype())
   return dataclasses.replace(config, model=model)
 
 
 def faster_dtype() -> str:
   """`bfloat16` where the hardware multiplies it natively, and otherwise `float32`.
 
-  It goes by the hardware's kind, not by timing it, so that a run repeats.
+  It looks at the device type and does no timing, so that runs are reproducible.
   """
   device = jax.devices()[0]
   if device.platform == "cpu":
@@ -72,7 +73,7 @@ def faster_dtype() -> str:
 
 
 def fused_kernel() -> str:
-  """The name of the devices' fused attention; empty if they have none."""
+  """The name of the devices' fused (flash) attention kernel; empty if there is none."""
   device = jax.devices()[0]
   if "cuda" in device.client.platform_version:
     return "cudnn" if float(device.compute_capability) >= 8 else ""
@@ -80,23 +81,29 @@ def fused_kernel() -> str:
 
 
 def microbatch_tokens() -> int:
-  """Enough tokens at once to keep a device's matrix units busy."""
+  """The default microbatch size: enough tokens to keep the matrix units busy."""
   return 512 if jax.default_backend() == "cpu" else 4096
 
 
 def release_memory() -> None:
-  """Hands freed memory back. glibc would keep most of a gigabyte after compiling."""
+  """Returns freed memory to the OS. glibc would keep nearly 1 GB after compiling."""
   if platform.libc_ver()[0] == "glibc":
     ctypes.CDLL(None).malloc_trim(0)
 
 
 def is_leader() -> bool:
-  """Whether this is the one process that prints and writes the logs."""
+  """Whether this is rank 0, the one process that prints and writes the logs."""
   return jax.process_index() == 0
 
 
+def print_once(text: str, file: TextIO | None = None) -> None:
+  """Prints on rank 0 only."""
+  if is_leader():
+    print(text, file=file)
+
+
 def largest(number: int) -> int:
-  """The largest of the numbers that the processes pass. All must call this together."""
+  """The maximum over all processes. It is a collective, so it is also a barrier."""
   if jax.process_count() == 1:
     return number
   return int(np.max(multihost_utils.process_allgather(np.int32(number))))

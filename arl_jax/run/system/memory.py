@@ -1,6 +1,6 @@
-"""Counts the bytes that arrays take, and refuses what a CPU's memory cannot hold.
+"""Estimates memory use, and refuses work that would run a CPU out of memory.
 
-An accelerator raises an error when it is full. Linux kills the process without a word.
+An accelerator raises an out-of-memory error, but Linux kills the process silently.
 """
 
 import math
@@ -27,7 +27,7 @@ def on_device(arrays: Any) -> int:
 
 
 def in_loading(state: TrainState) -> int:
-  """The bytes of the float32 weights that a device makes the first state from."""
+  """The bytes on a device of the float32 copy of the weights that loading makes."""
   return sum(
     on_device(x) * 4 // x.dtype.itemsize
     for x in jax.tree.leaves((state.weights, state.aux_models))
@@ -35,7 +35,7 @@ def in_loading(state: TrainState) -> int:
 
 
 def check(what: str, each: int, arrays: Any) -> None:
-  """Refuses to take `each` more bytes on every CPU device that `arrays` lie on."""
+  """Raises unless every CPU device of `arrays` has room for `each` more bytes."""
   if jax.default_backend() != "cpu":
     return
   devices = jax.tree.leaves(arrays)[0].sharding.addressable_devices

@@ -1,4 +1,4 @@
-"""Lets Ctrl-C and SIGTERM wait for a checkpoint."""
+"""Defers Ctrl-C and SIGTERM until a checkpoint is saved."""
 
 import contextlib
 import signal
@@ -9,9 +9,9 @@ from typing import Any
 
 @contextlib.contextmanager
 def deferred() -> Iterator[list[int]]:
-  """Notes the two signals in the list that it yields, and raises the first at the end.
+  """Records the two signals in the yielded list, and raises the first on exit.
 
-  A second Ctrl-C is not held back. Outside the main thread nothing is.
+  A second Ctrl-C acts at once. Outside the main thread, no signal is deferred.
   """
   received: list[int] = []
   before: dict[int, Any] = {}

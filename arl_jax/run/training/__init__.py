@@ -1,1 +1,1 @@
-"""The loop, and what it shows and logs."""
+"""The training loop, its logging and its monitors."""

@@ -22,7 +22,7 @@ _PANELS = {
 
 
 def draw(lines: Sequence[Line], title: str) -> bytes:
-  """A PNG of each step's figures, and their running means, against what was used."""
+  """A PNG of the main metrics and their running means, against episodes or examples."""
   unit = "episodes" if "episodes" in lines[0] else "examples"
   names = [x for x in _PANELS if x in lines[0] and (x, unit) != ("loss", "episodes")]
   figure = Figure(figsize=(10, 3.2), dpi=110, layout="constrained")
@@ -63,6 +63,6 @@ def band(
 
 
 def running_mean(x: np.ndarray, window: int) -> np.ndarray:
-  """The mean of each value and those just before it."""
+  """The mean over a trailing window."""
   sums = np.convolve(x, np.ones(window))[: len(x)]
   return sums / np.minimum(np.arange(len(x)) + 1, window)

@@ -1,4 +1,4 @@
-"""The run on an expert's episodes that an RL run can start with."""
+"""The SFT warm start on expert demonstrations that an RL run can begin with."""
 
 import dataclasses
 
@@ -21,7 +21,7 @@ _FINAL_FRACTION = 0.05
 
 
 def stage(config: Config) -> Config:
-  """The supervised run. With many seeds there is one, and all of them start from it."""
+  """The SFT run's config. Several seeds share one such run."""
   demos = config.demos
   warmup = int(_WARMUP_SHARE * demos.steps)
   return dataclasses.replace(
@@ -60,7 +60,7 @@ def stage(config: Config) -> Config:
 
 
 def after(config: Config) -> Config:
-  """The config, with the model that `stage` has trained."""
+  """The RL run's config, which starts from the model that `stage` has trained."""
   model = dataclasses.replace(
     config.model, name=_folder(config), tokenizer="", random_weights=False
   )

@@ -1,4 +1,4 @@
-"""Says how much memory a device will need, from shapes alone."""
+"""Estimates the memory that a device will need, from shapes alone."""
 
 import jax
 
@@ -10,9 +10,9 @@ from arl_jax.run.training.jitted_step import JittedStep
 
 def memory(config: Config) -> dict[str, int]:
   """Bytes on one device, by use. It compiles the step, but reads no weights."""
-  program = JittedStep(build.build(config), config)
-  state = program.abstract
-  needs = program.step.lower(state, *program.inputs(0)).compile().memory_analysis()
+  jitted = JittedStep(build.build(config), config)
+  state = jitted.abstract
+  needs = jitted.step.lower(state, *jitted.inputs(0)).compile().memory_analysis()
   return {
     "trained weights": on_device(state.params),
     "frozen weights": on_device(state.frozen),

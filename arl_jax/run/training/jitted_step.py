@@ -14,7 +14,7 @@ from arl_jax.run.storage import recording
 
 
 class JittedStep:
-  """A trainer as the loop runs it. With many seeds, every array has a first axis more.
+  """A trainer's jitted step. With several seeds, every array has a leading seed axis.
 
   Attributes:
     abstract: The state's shapes and shardings.
@@ -37,9 +37,9 @@ class JittedStep:
         played = jax.tree.map(lambda x: x[0], played)
       return state, metrics, played and recording.first_group(played)
 
-    everywhere = sharding.named(trainer.policy.mesh)
-    places = sharding.of_arrays(self.abstract), everywhere, everywhere
-    self.step: Any = jax.jit(train_step, donate_argnums=0, out_shardings=places)
+    replicated = sharding.named(trainer.policy.mesh)
+    shardings = sharding.of_arrays(self.abstract), replicated, replicated
+    self.step: Any = jax.jit(train_step, donate_argnums=0, out_shardings=shardings)
 
   def init(self) -> TrainState:
     """The state before the first step."""
@@ -54,22 +54,22 @@ class JittedStep:
   def feed(self, state: TrainState) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """The next step's inputs, and any metrics that the host has for it."""
     if fed := self._trainer.feed(state):
-      return self._everywhere(fed[0]), fed[1]
+      return self._replicated(fed[0]), fed[1]
     return self.inputs(steps_done(state)), {}
 
   def inputs(self, step: int) -> tuple[Any, ...]:
-    """What the host gives the step that follows `step` others."""
+    """The host's inputs to the step that runs after `step` finished steps."""
     each = [self._trainer.inputs(step, seed) for seed in self._seeds]
     inputs = jax.tree.map(lambda *x: np.stack(x), *each) if self._many else each[0]
-    return self._everywhere(inputs)
+    return self._replicated(inputs)
 
-  def _everywhere(self, inputs: Any) -> Any:
-    everywhere = sharding.named(self._trainer.policy.mesh)
+  def _replicated(self, inputs: Any) -> Any:
+    replicated = sharding.named(self._trainer.policy.mesh)
     if any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(inputs)):
-      return sharding.placed(inputs, jax.tree.broadcast(everywhere, inputs))
-    return jax.make_array_from_process_local_data(everywhere, inputs)
+      return sharding.placed(inputs, jax.tree.broadcast(replicated, inputs))
+    return jax.make_array_from_process_local_data(replicated, inputs)
 
 
 def steps_done(state: TrainState) -> int:
-  """Of a state with one seed or many."""
+  """The number of finished steps, in a state with one seed or several."""
   return int(np.max(np.asarray(state.step)))

@@ -1,4 +1,4 @@
-"""The training loop: the host's small part around the compiled step."""
+"""The training loop around the jitted step: resuming, logging and checkpointing."""
 
 import collections
 import contextlib
@@ -35,7 +35,7 @@ _RANKING_STEPS = 10
 def train(config: Config) -> TrainState:
   """Trains up to `config.train.steps` in `config.workdir`, resuming any run there.
 
-  On Ctrl-C or SIGTERM it ends the step and saves, and then lets the signal act.
+  On Ctrl-C or SIGTERM it finishes the step, saves, and then raises the signal again.
 
   Returns:
     The last state. With many seeds, each of its arrays has a first axis of seeds.
@@ -54,7 +54,8 @@ def train(config: Config) -> TrainState:
 
 def _train(config: Config, folder: RunFolder) -> TrainState:
   stored = folder.stored()
-  config = resolving.resolve(folders.keep_stored_dtype(config, stored))
+  dtype = stored.get("model.dtype") if stored else None
+  config = resolving.resolve(machine.with_dtype(config, dtype))
   resumes = bool(Checkpoints(folder.path / folders.CHECKPOINTS).steps)
   if resumes and stored is None:
     raise UsageError(
@@ -65,7 +66,8 @@ def _train(config: Config, folder: RunFolder) -> TrainState:
     folder.check_unused()
   logged = stored is not None and bool(metrics.read(folder, 1))
   if resumes or logged:
-    fixed = ["rollout.choices"] * bool(config.algo.replay_groups)  # Its buffer's width.
+    # The replay buffer's shape depends on `rollout.choices`.
+    fixed = ["rollout.choices"] * bool(config.algo.replay_groups)
     folder.check_same(config, tuple(x for x in folders.UPKEEP if x not in fixed))
   saved = folder.local / folders.MODEL
   trainer, parts = build.assemble(config, saved if resumes else None)
@@ -77,9 +79,7 @@ def _train(config: Config, folder: RunFolder) -> TrainState:
     train(demos.stage(config))
     machine.largest(0)  # Waits until the leader has written that run's files.
     trainer, parts = build.assemble(demos.after(config), None)
-  program = JittedStep(trainer, config)
-  leader = machine.is_leader()
-  tell = say if leader else lambda _: None
+  jitted = JittedStep(trainer, config)
 
   with contextlib.ExitStack() as stack:
     checkpoints = stack.enter_context(
@@ -87,54 +87,47 @@ def _train(config: Config, folder: RunFolder) -> TrainState:
     )
     stack.callback(trainer.close)
     scheduled = Scheduled(config, parts, trainer) if config.eval.every else None
-    tell("\n".join([_introduction(config, trainer), *trainer.notes()]))
+    say("\n".join([_introduction(config, trainer), *trainer.notes()]))
     if (latest := checkpoints.latest) is not None:
-      state = checkpoints.restore(latest, program.abstract)
+      state = checkpoints.restore(latest, jitted.abstract)
       trainer.check_resumed(state)
-      if steps_done(state) >= config.train.steps:
-        tell(
-          f"{folder} is at step {steps_done(state)}. Raise --train.steps to train on."
-        )
+      if (step := steps_done(state)) >= config.train.steps:
+        say(f"{folder} is at step {step}. Raise --train.steps to train on.")
         return state
-      tell(f"Resuming from step {steps_done(state)}.")
+      say(f"Resuming from step {step}.")
     else:
       if logged:
-        tell(f"{folder} has no checkpoint, so its steps are trained and logged again.")
-      state = program.init()
+        say(f"{folder} has no checkpoint, so its steps are trained and logged again.")
+      state, step = jitted.init(), 0
     reporter = None
-    if leader:
-      folder.write_config(config)  # First, as it marks all the rest as a run's.
+    if machine.is_leader():
+      folder.write_config(config)  # First, since it marks the folder as a run.
       if not resumes:
         parts.save(saved)
-      chat = trainer.policy.actions.chat
-      reporter = Reporter(folder, config, chat, steps_done(state))
+      reporter = Reporter(folder, config, trainer.policy.actions.chat, step)
     with signals.deferred() as received:
-      recent = collections.deque(
-        metrics.read(folder, steps_done(state)), _RANKING_STEPS
-      )
+      recent = collections.deque(metrics.read(folder, step), _RANKING_STEPS)
       try:
         with contextlib.closing(reporter) if reporter else contextlib.nullcontext():
           if config.train.steps:
-            tell("Compiling the step...")
+            say("Compiling the step...")
           state = _run(
-            config, program, state, recent, checkpoints, reporter, received, scheduled
+            config, jitted, state, recent, checkpoints, reporter, received, scheduled
           )
       except Exception as error:
         if steps := checkpoints.steps:
           error.add_note(f"{folder} is saved up to step {steps[-1]}.")
         raise
-      if steps_done(state) < config.train.steps:
-        tell(
-          f"Stopped and saved at step {steps_done(state)}. The same command resumes."
-        )
+      if (step := steps_done(state)) < config.train.steps:
+        say(f"Stopped and saved at step {step}. The same command resumes.")
       else:
-        tell(f"Saved step {steps_done(state)}. Next: arl-jax eval --workdir={folder}")
+        say(f"Saved step {step}. Next: arl-jax eval --workdir={folder}")
   return state
 
 
 def _run(
   config: Config,
-  program: JittedStep,
+  jitted: JittedStep,
   state: TrainState,
   recent: collections.deque[metrics.Line],
   checkpoints: Checkpoints,
@@ -142,9 +135,9 @@ def _run(
   received: list[int],
   scheduled: Scheduled | None,
 ) -> TrainState:
-  """Steps and saves, until the last step or a signal to any of the processes."""
+  """Trains and saves, until the last step or until any process gets a signal."""
   step, every = steps_done(state), config.train.checkpoint_every
-  compiled = {}  # By the inputs' shapes, of which a hosted batch has a few.
+  compiled = {}  # By input shapes, since hosted batches are padded to a few buckets.
 
   def save() -> None:
     if reporter:
@@ -157,18 +150,18 @@ def _run(
       break
     started = time.perf_counter()
     try:
-      inputs, of_host = program.feed(state)
+      inputs, host_metrics = jitted.feed(state)
     except UsageError:
       if step and checkpoints.latest != step:
         save()
       raise
     if (shapes := tuple(x.shape for x in jax.tree.leaves(inputs))) not in compiled:
-      compiled[shapes] = program.step.lower(state, *inputs).compile()
+      compiled[shapes] = jitted.step.lower(state, *inputs).compile()
       machine.release_memory()
       temporary = compiled[shapes].memory_analysis().temp_size_in_bytes
       memory.check("Beside its weights, the step", temporary, state)
     state, measured, sample = jax.block_until_ready(compiled[shapes](state, *inputs))
-    line = metrics.as_line(jax.tree.map(np.asarray, measured | of_host))
+    line = metrics.as_line(jax.tree.map(np.asarray, measured | host_metrics))
     line["step_seconds"] = time.perf_counter() - started
     step = line["step"]
     if scheduled and step % config.eval.every == 0:
@@ -178,7 +171,7 @@ def _run(
       reporter.step(line, sample)
     if every and step % every == 0:
       save()
-      gc.collect()  # Drawing and saving leave megabytes in cycles, which pile up.
+      gc.collect()  # Plotting and saving leave megabytes in reference cycles.
       machine.release_memory()
   if checkpoints.latest != step:
     save()
@@ -186,7 +179,7 @@ def _run(
 
 
 def _score(config: Config, lines: Iterable[metrics.Line]) -> float:
-  """How good a checkpoint is, by the steps that led to it."""
+  """The score that picks the best checkpoint, from the steps just before it."""
   name = metrics.headline(config)
   values = [
     # Success on easy tasks must not outrank what a curriculum reaches later.

@@ -1,7 +1,7 @@
-"""Signs that a run is going wrong, read from its metrics and nothing else.
+"""Warnings that a run is going wrong, computed from its metrics alone.
 
 Steps are averaged in windows. At the end of each, every check looks at the window, and
-at earlier ones of the same seed. A figure that is absent is NaN, and fails every test.
+at earlier windows of the same seed. A missing metric is NaN, and triggers nothing.
 """
 
 import collections
@@ -15,18 +15,18 @@ from arl_jax.config.root import Config
 from arl_jax.run.storage.metrics import Line
 
 _WINDOW = 10  # Steps.
-_SOLVED = 0.8  # From this success on, a policy has a right to be sure of itself.
-_SURE = 3.0  # Standard errors, for a change to be more than noise.
-_COLLAPSED = 0.1  # Of the highest value so far.
-# The mean gap from which growth is more than rounding, by the dtype of compute.
+_SOLVED = 0.8  # From this success rate on, low entropy and equal returns are normal.
+_SIGNIFICANT = 3.0  # Standard errors, for a change to be more than noise.
+_COLLAPSED = 0.1  # As a fraction of the highest value so far.
+# The `logprob_gap` that rounding alone can explain, for each compute dtype.
 _ROUNDING = {"float32": 1e-4, "bfloat16": 0.03, "auto": 0.03}
-# Winning and learning the commands raise the return, and are no exploits.
+# Gains in these rewards come from winning and from valid actions, not reward hacking.
 _HONEST = ("reward/success", "reward/invalid")
 _FROM_MODELS = {"reward/invalid", "reward/reward_model", "reward/process_reward_model"}
 
 
 class Alarm(NamedTuple):
-  """A warning: the step that set it off, the monitor, and what was seen and to try."""
+  """A warning: the step that triggered it, the monitor's name and the message."""
 
   step: int
   name: str
@@ -34,7 +34,7 @@ class Alarm(NamedTuple):
 
 
 def scan(lines: Iterable[Line], config: Config) -> list[Alarm]:
-  """The alarms of a run, in order. Each monitor goes off at most once."""
+  """The alarms of a run, in order. Each monitor fires at most once."""
   monitors = Monitors(config)
   return [alarm for line in lines for alarm in monitors.see(line)]
 
@@ -49,7 +49,7 @@ class Monitors:
     self._lines: list[Line] = []
 
   def see(self, line: Line) -> list[Alarm]:
-    """The alarms that the next line sets off."""
+    """The alarms that the next line triggers."""
     self._lines.append(line)
     if line["step"] % _WINDOW:
       return []
@@ -67,10 +67,10 @@ class Monitors:
 
 
 def _of_seed(line: Line, index: int) -> Line:
-  """One seed's figures, with those that the checks derive from them."""
+  """One seed's metrics, plus the derived metrics that the checks use."""
   own = line | {name: x[index] for name, x in line.get("by_seed", {}).items()}
   own = {name: x for name, x in own.items() if isinstance(x, int | float)}
-  # Episodes that search, and those that set tasks, do not show what the policy can do.
+  # Episodes that use search or propose tasks do not show what the policy can do.
   for name in ("sampled/success", "solver/success", "solver/return"):
     if name in own:
       own[name.partition("/")[2]] = own[name]
@@ -82,7 +82,7 @@ def _of_seed(line: Line, index: int) -> Line:
 
 
 class _Window:
-  """Some steps in a row. Indexing it gives a metric's mean."""
+  """Consecutive steps. Indexing by a metric's name gives its mean."""
 
   def __init__(self, lines: list[Line]):
     self._lines, self.step = lines, lines[-1]["step"]
@@ -93,7 +93,7 @@ class _Window:
     return math.fsum(values) / len(values) if values else math.nan
 
   def rise(self, name: str, since: "_Window") -> float:
-    """How many standard errors a metric is above that of an earlier window."""
+    """By how many standard errors a metric has risen since an earlier window."""
     both = [x._values(name) for x in (self, since)]
     if min(map(len, both)) < 2:
       return math.nan
@@ -105,7 +105,7 @@ class _Window:
 
 
 class _History:
-  """One seed's present window, its first, and those in which a metric was highest."""
+  """One seed's current window, its first window, and those in which metrics peaked."""
 
   now: _Window
   first: _Window
@@ -147,7 +147,7 @@ def _reward_hacking(run: _History) -> str:
     return ""
   for then in run.stalled_since():
     slight = now["shaped"] - then["shaped"] < then["return_spread"] / 4
-    if now.rise("shaped", then) > _SURE and not slight:
+    if now.rise("shaped", then) > _SIGNIFICANT and not slight:
       gains = {x: now[x] - then[x] for x in now.rewards if x not in _HONEST}
       most = max(gains, key=lambda name: np.nan_to_num(gains[name]), default="return")
       return (
@@ -175,8 +175,8 @@ def _reward_collapse(run: _History) -> str:
     return ""
   if peak["return_spread"] < 1e-6:
     return (
-      "In every group so far all episodes had the same return, so nothing tells good "
-      "from bad. Try easier tasks, --demos.steps, or a larger --rollout.group_size."
+      "In every group so far all episodes had the same return, so there is no reward "
+      "signal. Try easier tasks, --demos.steps, or a larger --rollout.group_size."
     )
   if spread < _COLLAPSED * peak["return_spread"]:
     return (
@@ -200,7 +200,7 @@ def _repeated_actions(run: _History) -> str:
 def _growing_length(run: _History) -> str:
   now = run.now
   for then in run.stalled_since():
-    if now["length"] > 1.5 * then["length"] and now.rise("length", then) > _SURE:
+    if now["length"] > 1.5 * then["length"] and now.rise("length", then) > _SIGNIFICANT:
       return (
         f"Sampled tokens per episode grew {run.change('length', then)}, and success "
         "did not. Try --reward.token_cost, --reward.step_cost or --algo.name=dr_grpo."
@@ -222,7 +222,7 @@ def _truncations(run: _History) -> str:
 
 def _invalid_actions(run: _History) -> str:
   now, first = run.now["invalid"], run.first["invalid"]
-  if not now > max(1 / 3, 0.75 * first):  # A run that is learning them is left alone.
+  if not now > max(1 / 3, 0.75 * first):  # No warning while the rate is falling.
     return ""
   free = run.config.agent.commands == "free"
   return (
@@ -241,14 +241,14 @@ def _logprob_gap(run: _History) -> str:
   if run.now is not run.first:
     seen = f"went {run.change('logprob_gap', run.first)}"
   fix = (
-    "Check that a model of your own gives the same results with its cache and without."
+    "Check that a model of your own gives the same results with and without a KV cache."
     if dtype == "float32"
     else "Try --model.dtype=float32, or a lower --optim.learning_rate."
   )
   return f"logprob_gap {seen}: sampler and trainer disagree beyond rounding. {fix}"
 
 
-# Each check gives a message or nothing, and must give one for so many windows in a row.
+# Each check, with the number of windows in a row for which it must return a message.
 _CHECKS: dict[str, tuple[Callable[[_History], str], int]] = {
   "reward_hacking": (_reward_hacking, 3),
   "entropy_collapse": (_entropy_collapse, 3),

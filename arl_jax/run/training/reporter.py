@@ -1,4 +1,4 @@
-"""All that a run shows and writes as it goes, other than checkpoints."""
+"""A run's logging: everything that it prints and writes, other than checkpoints."""
 
 import contextlib
 import json
@@ -11,6 +11,7 @@ from arl_jax.config.root import Config
 from arl_jax.run.storage import episodes, metrics, recording, transcripts
 from arl_jax.run.storage.folder import RunFolder
 from arl_jax.run.storage.metrics import Line
+from arl_jax.run.system import machine
 from arl_jax.run.training import curve, writers
 from arl_jax.run.training.monitors import Monitors
 from arl_jax.text.chat import Chat
@@ -18,23 +19,23 @@ from arl_jax.trajectory import Trajectory
 
 CURVE = "curve.png"
 
-
 # Ctrl-C also ends a `tee` that the output is piped to, and the run must still save.
-_IF_ANYONE_READS = contextlib.suppress(BrokenPipeError)
+_IGNORE_BROKEN_PIPE = contextlib.suppress(BrokenPipeError)
 
 
 def say(text: str) -> None:
-  """Prints above the progress bar."""
-  with _IF_ANYONE_READS:
-    tqdm.tqdm.write(text)
-    sys.stdout.flush()
+  """Prints above the progress bar, on rank 0 only."""
+  if machine.is_leader():
+    with _IGNORE_BROKEN_PIPE:
+      tqdm.tqdm.write(text)
+      sys.stdout.flush()
 
 
 class Reporter:
   """The progress bar, the metrics, the monitors, the stored episodes and the curve."""
 
   def __init__(self, folder: RunFolder, config: Config, chat: Chat, start: int):
-    """Takes up a run after step `start`, and drops what was written for later ones."""
+    """Resumes after step `start`, and deletes what was logged for later steps."""
     self._folder, self._config, self._chat = folder, config, chat
     self._bar: tqdm.tqdm | None = None
     self._step, self._skipped = start, 0
@@ -57,11 +58,11 @@ class Reporter:
       self._open = stack.pop_all()
 
   def step(self, line: Line, sample: Trajectory | None) -> None:
-    """Reports one step, and now and then the episodes of its first group."""
+    """Logs one step. Every `train.episodes_every` steps it stores the first group."""
     for writer in self._writers:
       writer.write(line)
     self._step = step = line["step"]
-    with _IF_ANYONE_READS:
+    with _IGNORE_BROKEN_PIPE:
       self._advance_bar(line)
     if line["grad_norm"] is None and line["skipped_updates"] >= 2 * self._skipped:
       self._skipped = line["skipped_updates"]
@@ -79,7 +80,7 @@ class Reporter:
       say(transcripts.transcript(records[0], self._chat))
 
   def flush(self) -> None:
-    """Draws the curve, and puts everything where it survives a kill."""
+    """Draws the curve, and flushes all logs so that they survive a kill."""
     for writer in self._writers:
       writer.flush()
     if lines := metrics.read(self._folder, self._step):
@@ -91,16 +92,15 @@ class Reporter:
     self._folder.publish()
 
   def close(self) -> None:
-    """Closes the bar and the logs."""
     if self._bar is not None:
-      with _IF_ANYONE_READS:
+      with _IGNORE_BROKEN_PIPE:
         self._bar.close()
     self._open.close()
     self._folder.publish()
 
   def _advance_bar(self, line: Line) -> None:
     step = line["step"]
-    if self._bar is None:  # Made after the first step, so compiling spoils no estimate.
+    if self._bar is None:  # Made after the first step, so the ETA ignores compile time.
       self._bar = tqdm.tqdm(
         total=self._config.train.steps,
         initial=step,

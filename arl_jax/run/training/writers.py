@@ -1,4 +1,4 @@
-"""The places that a run's metrics are written to, behind one interface."""
+"""Metric loggers: `metrics.jsonl`, TensorBoard and Weights & Biases (wandb)."""
 
 import dataclasses
 import json
@@ -6,7 +6,6 @@ import os
 import time
 import uuid
 from collections.abc import Iterator, Sequence
-from typing import Protocol
 
 from tensorboardX import event_file_writer, summary
 from tensorboardX.proto import event_pb2
@@ -21,17 +20,17 @@ from arl_jax.run.storage.metrics import METRICS, Line
 _WANDB = "wandb.json"
 
 
-class Writer(Protocol):
-  """Holds each step once. It is opened with the lines that a checkpoint vouches for."""
+class Writer:
+  """Logs each step once. It is opened with the lines up to the resumed checkpoint."""
 
   def write(self, line: Line) -> None:
     """Adds the next step. Lines may differ in their keys."""
 
   def flush(self) -> None:
-    """Puts the lines where they survive a kill, before a checkpoint counts on them."""
+    """Makes the lines survive a kill. It is called before each checkpoint."""
 
   def close(self) -> None:
-    """Ends the writing."""
+    """Closes the log."""
 
 
 def check(config: Config) -> None:
@@ -43,14 +42,14 @@ def check(config: Config) -> None:
 def opened(
   folder: RunFolder, config: Config, earlier: Sequence[Line]
 ) -> Iterator[Writer]:
-  """Opens the run's writers, one after the other."""
+  """Opens the run's writers, one at a time."""
   yield _JsonLines(folder, earlier)
   yield _TensorBoard(folder, earlier)
   if config.train.wandb_project:
     yield _WeightsAndBiases(folder, config, earlier)
 
 
-class _JsonLines:
+class _JsonLines(Writer):
   """`metrics.jsonl`, the record that the others mirror."""
 
   def __init__(self, folder: RunFolder, earlier: Sequence[Line]):
@@ -67,8 +66,8 @@ class _JsonLines:
     self._file.close()
 
 
-class _TensorBoard:
-  """One event file, made anew at each start."""
+class _TensorBoard(Writer):
+  """One event file, rewritten at each start."""
 
   def __init__(self, folder: RunFolder, earlier: Sequence[Line]):
     for events in folder.local.glob("events.out.tfevents.*"):
@@ -84,17 +83,14 @@ class _TensorBoard:
         wall_time=time.time(), step=line["step"], summary=summary.scalar(name, value)
       )
       self._events.write_event(event)
-    self.flush()
-
-  def flush(self) -> None:
     self._events.flush()
 
   def close(self) -> None:
     self._events.close()
 
 
-class _WeightsAndBiases:
-  """One run there for each folder. It cannot take steps back, so none is sent twice."""
+class _WeightsAndBiases(Writer):
+  """One wandb run per folder. It cannot delete steps, so none is sent twice."""
 
   def __init__(self, folder: RunFolder, config: Config, earlier: Sequence[Line]):
     import wandb
@@ -117,7 +113,7 @@ class _WeightsAndBiases:
         "Run `wandb login`, set WANDB_MODE=offline, or use --train.wandb_project=''."
       ) from None
     self._run.config.update(configs.flatten(config), allow_val_change=True)
-    if not self._run.offline:  # Then the server knows best what has reached it.
+    if not self._run.offline:  # Online, the server knows which steps it has.
       self._sent.step = self._run.step - 1
     self._sent.write(folder)
     for line in earlier:
@@ -130,16 +126,13 @@ class _WeightsAndBiases:
         self._sent.write(self._folder)
       self._run.log(_scalars(line), step=line["step"], commit=True)
 
-  def flush(self) -> None:
-    """Nothing: a process of its own sends the lines."""
-
   def close(self) -> None:
     self._run.finish()
 
 
 @dataclasses.dataclass
 class _Sent:
-  """The run in Weights & Biases that a folder has, and the last step given to it."""
+  """A folder's wandb run, and the last step that was sent to it."""
 
   project: str
   id: str
