@@ -7,31 +7,19 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-  from arl_jax.config.root import Config
-  from arl_jax.config.sources import load_config
-  from arl_jax.learn.hooks import HookContext, StepHook
-  from arl_jax.run.build import build
-  from arl_jax.run.commands.exporting import export
-  from arl_jax.run.evaluating.comparison import compare
-  from arl_jax.run.evaluating.evaluation import evaluate
-  from arl_jax.run.training.loop import train
+  from arl_jax.config.root import Config as Config
+  from arl_jax.config.sources import load_config as load_config
+  from arl_jax.learn.hooks import HookContext as HookContext
+  from arl_jax.learn.hooks import StepHook as StepHook
+  from arl_jax.run.build import build as build
+  from arl_jax.run.commands.exporting import export as export
+  from arl_jax.run.evaluating.comparison import compare as compare
+  from arl_jax.run.evaluating.evaluation import evaluate as evaluate
+  from arl_jax.run.training.loop import train as train
 
 from arl_jax.errors import UsageError
 
 __version__ = "0.1.0"
-__all__ = [
-  "Config",
-  "HookContext",
-  "StepHook",
-  "UsageError",
-  "build",
-  "compare",
-  "evaluate",
-  "export",
-  "load_config",
-  "train",
-]
-
 LOCAL_MODELS = "arl_jax.run.local_models:answer"
 """Serves the local models of `consult`, which workers import without JAX."""
 
@@ -46,6 +34,7 @@ _HOMES = {
   "load_config": "config.sources",
   "train": "run.training.loop",
 }
+__all__ = ["UsageError", *_HOMES]
 _MODULES = (
   "advantages",
   "consult",

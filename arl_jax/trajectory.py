@@ -9,6 +9,7 @@ they were written; the later rows may be empty. All padding is on the right.
 
 import dataclasses
 import enum
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -276,9 +277,14 @@ class Trajectory:
 
   def with_tokens(self, tokens: Tokens) -> "Trajectory":
     """A copy with these tokens in its rows."""
-    return dataclasses.replace(self, rows=dataclasses.replace(self.rows, tokens=tokens))
+    return edited(self, "rows", tokens=tokens)
 
   def with_rewards(self, **components: jax.Array) -> "Trajectory":
     """A copy with these `[N, K]` rewards added. A name already in use is replaced."""
-    turns = dataclasses.replace(self.turns, rewards=self.turns.rewards | components)
-    return dataclasses.replace(self, turns=turns)
+    return edited(self, "turns", rewards=self.turns.rewards | components)
+
+
+def edited(trajectory: Trajectory, table: str, **fields: Any) -> Trajectory:
+  """A copy with other values for some fields of one table."""
+  changed = dataclasses.replace(getattr(trajectory, table), **fields)
+  return dataclasses.replace(trajectory, **{table: changed})

@@ -13,9 +13,8 @@ import arl_jax
 from arl_jax import envs, models, testing
 from arl_jax.envs import scripted
 from arl_jax.learn import step
-from arl_jax.learn.state import TrainState
 from arl_jax.models import attention
-from arl_jax.rollout.base import BatchSpec, Tasks
+from arl_jax.rollout.base import BatchSpec, Snapshot, Tasks
 from arl_jax.rollout.hosted import finished
 from arl_jax.run.training.jitted_step import JittedStep
 from arl_jax.trajectory import Support
@@ -256,10 +255,10 @@ def hosted_batch(rollout, state, chosen):
   key = jax.random.fold_in(step.step_key(state.seed, 0), step.ROLLOUT)
   tasks = Tasks(np.c_[chosen, np.ones_like(chosen)], np.ones_like(chosen), {})
   with contextlib.closing(rollout):
-    return finished(rollout.start(state, tasks, BatchSpec(key)))
+    return finished(rollout.start(state.snapshot, tasks, BatchSpec(key)))
 
 
 def play(rollout, weights):
   """A compiled batch of drawn tasks, from the key 0."""
   spec = BatchSpec(jax.random.key(0))
-  return rollout(TrainState.to_test(weights, {}, 0), rollout.draw_tasks(spec), spec)
+  return rollout(Snapshot(weights, {}, 0), rollout.draw_tasks(spec), spec)

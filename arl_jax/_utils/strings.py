@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 
-def without_middle(items: Any, most: int, mark: Any = "[...]") -> Any:
+def truncate_middle(items: Any, most: int, mark: Any = "[...]") -> Any:
   """Truncates a text or a list in the middle, since questions often come last.
 
-  >>> without_middle("abcdefghijklmnopqrstuvwxyz", 13)
+  >>> truncate_middle("abcdefghijklmnopqrstuvwxyz", 13)
   'abcd[...]wxyz'
-  >>> without_middle([1, 2, 3, 4, 5], 3, [])
+  >>> truncate_middle([1, 2, 3, 4, 5], 3, [])
   [1, 4, 5]
   """
   if len(items) <= most:
@@ -18,10 +18,10 @@ def without_middle(items: Any, most: int, mark: Any = "[...]") -> Any:
   return items[: kept // 2] + mark + items[kept // 2 - kept :]
 
 
-def without_end(text: str, most: int) -> str:
+def truncate_end(text: str, most: int) -> str:
   """At most `most` characters, from the start.
 
-  >>> without_end("abcdefgh", 7)
+  >>> truncate_end("abcdefgh", 7)
   'abcd...'
   """
   return text if len(text) <= most else text[: most - 3] + "..."
@@ -37,7 +37,7 @@ def as_message(text: str) -> str:
   return encodable(text).replace("\r\n", "\n").strip()
 
 
-def shared_start(sequences: Sequence[Any]) -> Any:
+def common_prefix(sequences: Sequence[Any]) -> Any:
   """The longest common prefix of strings or of lists."""
   first, last = min(sequences), max(sequences)
   pairs = enumerate(zip(first, last, strict=False))

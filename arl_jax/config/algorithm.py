@@ -223,8 +223,5 @@ class Algorithm(Settings):
   @property
   def aux_models(self) -> dict[str, str]:
     """The names of the teacher and the reward models in use, by role."""
-    return {
-      role: name
-      for role in ("teacher", *REWARD_MODELS)
-      if (name := getattr(self, role))
-    }
+    roles = "teacher", *REWARD_MODELS
+    return {role: name for role in roles if (name := getattr(self, role))}

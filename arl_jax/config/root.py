@@ -3,32 +3,18 @@
 import dataclasses
 import operator
 from collections.abc import Iterator, Mapping
+from dataclasses import field as part
 from typing import Any
 
+from arl_jax.config import features, run
 from arl_jax.config.agent import AgentConfig
 from arl_jax.config.algorithm import Algorithm
 from arl_jax.config.base import Settings, section, setting
 from arl_jax.config.data import DataConfig, DemosConfig, TasksConfig
 from arl_jax.config.env import EnvConfig, PerturbConfig, RewardConfig
-from arl_jax.config.features import (
-  CurriculumConfig,
-  MemoryConfig,
-  OpponentConfig,
-  ReflectionConfig,
-  SearchConfig,
-  SelfTrainingConfig,
-  VisionConfig,
-)
 from arl_jax.config.model import ModelConfig
 from arl_jax.config.optimizer import OptimizerConfig
 from arl_jax.config.rollout import RolloutConfig
-from arl_jax.config.run import (
-  MAX_SEED,
-  EvalConfig,
-  HostsConfig,
-  MeshConfig,
-  TrainConfig,
-)
 from arl_jax.errors import UsageError
 
 # Estimators that see only whole returns, or compare returns from the same state.
@@ -49,39 +35,43 @@ class Config(Settings):
 
   workdir: str = setting("")
   """The run's output folder. Training in the same folder again resumes the run."""
-  seed: int = setting(0, least=0, most=MAX_SEED)
+  seed: int = setting(0, least=0, most=run.MAX_SEED)
   """The random seed of the initial weights and of all episodes."""
   seeds: int = setting(1, least=1, most=1024)
   """The number of seeds that are trained at once, counting up from `seed`."""
-  model: ModelConfig = dataclasses.field(default_factory=ModelConfig)
-  env: EnvConfig = dataclasses.field(default_factory=EnvConfig)
-  tasks: TasksConfig = dataclasses.field(default_factory=TasksConfig)
-  reward: RewardConfig = dataclasses.field(default_factory=RewardConfig)
-  perturb: PerturbConfig = dataclasses.field(default_factory=PerturbConfig)
-  curriculum: CurriculumConfig = dataclasses.field(default_factory=CurriculumConfig)
-  demos: DemosConfig = dataclasses.field(default_factory=DemosConfig)
-  agent: AgentConfig = dataclasses.field(default_factory=AgentConfig)
-  search: SearchConfig = dataclasses.field(default_factory=SearchConfig)
-  memory: MemoryConfig = dataclasses.field(default_factory=MemoryConfig)
-  reflection: ReflectionConfig = dataclasses.field(default_factory=ReflectionConfig)
-  self_training: SelfTrainingConfig = dataclasses.field(
-    default_factory=SelfTrainingConfig
+  model: ModelConfig = part(default_factory=ModelConfig)
+  env: EnvConfig = part(default_factory=EnvConfig)
+  tasks: TasksConfig = part(default_factory=TasksConfig)
+  reward: RewardConfig = part(default_factory=RewardConfig)
+  perturb: PerturbConfig = part(default_factory=PerturbConfig)
+  curriculum: features.CurriculumConfig = part(
+    default_factory=features.CurriculumConfig
   )
-  opponent: OpponentConfig = dataclasses.field(default_factory=OpponentConfig)
-  vision: VisionConfig = dataclasses.field(default_factory=VisionConfig)
-  rollout: RolloutConfig = dataclasses.field(default_factory=RolloutConfig)
-  data: DataConfig = dataclasses.field(default_factory=DataConfig)
-  algo: Algorithm = dataclasses.field(default_factory=Algorithm)
-  optim: OptimizerConfig = dataclasses.field(default_factory=OptimizerConfig)
-  mesh: MeshConfig = dataclasses.field(default_factory=MeshConfig)
-  hosts: HostsConfig = dataclasses.field(default_factory=HostsConfig)
-  train: TrainConfig = dataclasses.field(default_factory=TrainConfig)
-  eval: EvalConfig = dataclasses.field(default_factory=EvalConfig)
+  demos: DemosConfig = part(default_factory=DemosConfig)
+  agent: AgentConfig = part(default_factory=AgentConfig)
+  search: features.SearchConfig = part(default_factory=features.SearchConfig)
+  memory: features.MemoryConfig = part(default_factory=features.MemoryConfig)
+  reflection: features.ReflectionConfig = part(
+    default_factory=features.ReflectionConfig
+  )
+  self_training: features.SelfTrainingConfig = part(
+    default_factory=features.SelfTrainingConfig
+  )
+  opponent: features.OpponentConfig = part(default_factory=features.OpponentConfig)
+  vision: features.VisionConfig = part(default_factory=features.VisionConfig)
+  rollout: RolloutConfig = part(default_factory=RolloutConfig)
+  data: DataConfig = part(default_factory=DataConfig)
+  algo: Algorithm = part(default_factory=Algorithm)
+  optim: OptimizerConfig = part(default_factory=OptimizerConfig)
+  mesh: run.MeshConfig = part(default_factory=run.MeshConfig)
+  hosts: run.HostsConfig = part(default_factory=run.HostsConfig)
+  train: run.TrainConfig = part(default_factory=run.TrainConfig)
+  eval: run.EvalConfig = part(default_factory=run.EvalConfig)
 
   def __post_init__(self) -> None:
     super().__post_init__()
-    if self.seed + self.seeds - 1 > MAX_SEED:
-      raise UsageError(f"The last seed must be at most {MAX_SEED}. Lower --seed.")
+    if self.seed + self.seeds - 1 > run.MAX_SEED:
+      raise UsageError(f"The last seed must be at most {run.MAX_SEED}. Lower --seed.")
     if self.eval.member >= self.seeds:
       raise UsageError(f"eval.member must be below seeds ({self.seeds}).")
     data, algo = self.data, self.algo
@@ -99,7 +89,9 @@ class Config(Settings):
       )
     if algo.is_offline and not (data.path or data.expert_episodes):
       raise UsageError(f"{algo.loss} learns from examples. Name a file in --data.path.")
-    if algo.is_offline and (self.demos.steps or self.curriculum != CurriculumConfig()):
+    if algo.is_offline and (
+      self.demos.steps or self.curriculum != features.CurriculumConfig()
+    ):
       raise UsageError(
         f"{algo.loss} has no rollouts, so it takes neither demos.steps nor a "
         "curriculum. Leave those flags out, or set --demos.steps=0."

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from arl_jax._utils.strings import as_message, shared_start
+from arl_jax._utils.strings import as_message, common_prefix
 from arl_jax.data import order, records
 from arl_jax.data.records import Record
 from arl_jax.errors import UsageError, located
@@ -122,7 +122,7 @@ def _pair(record: Record) -> tuple[Conversation, Conversation]:
   sides = [_field(record, name, needs) for name in ("chosen", "rejected")]
   if "prompt" not in record and all(isinstance(side, str) for side in sides):
     # The prompt is what the two begin with, up to the last blank in that.
-    start = re.findall(r"(?s).*\s|", shared_start(sides))[0]
+    start = re.findall(r"(?s).*\s|", common_prefix(sides))[0]
     sides = [side.removeprefix(start) for side in sides]
     record = record | ({"prompt": start} if start else {})
   chosen, rejected = (_messages(side, "assistant") for side in sides)
@@ -130,7 +130,7 @@ def _pair(record: Record) -> tuple[Conversation, Conversation]:
     prompt = _messages(_field(record, "prompt", needs), "user")
   else:
     # Each is a whole conversation. A reply that they share is part of the prompt.
-    prompt = shared_start([chosen[:-1], rejected[:-1]])
+    prompt = common_prefix([chosen[:-1], rejected[:-1]])
     chosen, rejected = chosen[len(prompt) :], rejected[len(prompt) :]
   return _conversation(prompt, chosen), _conversation(prompt, rejected)
 

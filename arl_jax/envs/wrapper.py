@@ -105,6 +105,9 @@ class Passed(NamedTuple):
   info: dict[str, Any]
 
 
+AfterStep = tuple[Layers, jax.Array, jax.Array, dict[str, Any]]
+
+
 class Layered(EnvWrapper):
   """Adds commands, and state, to any compiled environment.
 
@@ -125,13 +128,11 @@ class Layered(EnvWrapper):
     self._own = Grammar({name: as_template(x) for name, x in commands.items()})
 
   @abc.abstractmethod
-  def entered(self, inner: EnvState, shown: jax.Array) -> Any:
+  def init_state(self, inner: EnvState, shown: jax.Array) -> Any:
     """The wrapper's initial state. `shown` is the task, or the opening after it."""
 
   @abc.abstractmethod
-  def answered(
-    self, world: Layers, passed: Passed
-  ) -> tuple[Layers, jax.Array, jax.Array, dict[str, Any]]:
+  def after_step(self, world: Layers, passed: Passed) -> AfterStep:
     """After an action: the world, the reply, the ending and the info."""
 
   def takes(self, world: Layers, parsed: jax.Array) -> Any:
@@ -156,19 +157,19 @@ class Layered(EnvWrapper):
 
   def reset_env(self, key: jax.Array, params: Any) -> tuple[jax.Array, EnvState]:
     task, inner = self._env.reset_env(key, params)
-    world = Layers(inner, self.entered(inner, task))
+    world = Layers(inner, self.init_state(inner, task))
     return self.translated(task), inner.replace(world=world)
 
   def begin_env(
     self, key: jax.Array, state: EnvState, params: Any
   ) -> tuple[jax.Array, EnvState]:
     opening, inner = self._env.begin_env(key, state.world.inner, params)
-    own = self.begun(state.world.own, inner, opening)
+    own = self.after_begin(state.world.own, inner, opening)
     return self.translated(opening), state.replace(world=Layers(inner, own))
 
-  def begun(self, own: Any, inner: EnvState, opening: jax.Array) -> Any:
+  def after_begin(self, own: Any, inner: EnvState, opening: jax.Array) -> Any:
     """The wrapper's state after the inner environment's `begin_env`."""
-    return self.entered(inner, opening) if self.script.has_opening else own
+    return self.init_state(inner, opening) if self.script.has_opening else own
 
   def step_env(
     self, key: jax.Array, state: EnvState, action: Any, params: Any
@@ -181,7 +182,7 @@ class Layered(EnvWrapper):
     still = before.replace(ending=jnp.where(held, Ending.FAILURE, before.ending))
     reply, inner, *_, info = self._env.step_env(key, still, action, params)
     inner = inner.replace(ending=jnp.where(held, before.ending, inner.ending))
-    world, reply, ending, info = self.answered(
+    world, reply, ending, info = self.after_step(
       state.world, Passed(command, taken & running, inner, reply, info)
     )
     out_of_turns = (ending == Ending.RUNNING) & (state.time + 1 >= self.max_turns)
@@ -192,7 +193,7 @@ class Layered(EnvWrapper):
     )
     return reply, after, total(info["rewards"]), self.is_terminated(after, params), info
 
-  def judged(self, passed: Passed, valid: Any, **costs: Any) -> dict[str, Any]:
+  def step_info(self, passed: Passed, valid: Any, **costs: Any) -> dict[str, Any]:
     """The step's info. `valid` and `costs` apply if the wrapper took the action."""
     info, taken = passed.info, passed.taken
     penalty = jnp.where(taken & ~jnp.asarray(valid), -self.invalid_penalty, 0.0)

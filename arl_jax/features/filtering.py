@@ -1,6 +1,5 @@
 """Trains on some episodes only, and replaces tied groups (DAPO's dynamic sampling)."""
 
-import dataclasses
 import math
 from typing import Any
 
@@ -16,7 +15,7 @@ from arl_jax.learn.hooks import HookContext, StepHook
 from arl_jax.learn.state import TrainState
 from arl_jax.learn.step import RLTrainer, Stepped
 from arl_jax.rollout.blank import Shape
-from arl_jax.trajectory import Trajectory
+from arl_jax.trajectory import Trajectory, edited
 
 
 class Filter(StepHook):
@@ -46,17 +45,13 @@ def resample(most: int, trainer: RLTrainer, state: TrainState) -> Stepped:
   zero = jnp.zeros((), jnp.int32)
   nothing = optax.tree.zeros_like(play.eval_shape(zero))
   zeros = optax.tree.zeros_like(summary.sums(nothing, members))
+  start = zero, nothing, zeros, state.carried
   rounds, batch, totals, carried = jax.lax.while_loop(
-    lambda x: (x[0] < most) & ~mixed(x[1]).all(),
-    another,
-    (zero, nothing, zeros, state.carried),
+    lambda x: (x[0] < most) & ~mixed(x[1]).all(), another, start
   )
   batch = sharding.constrain(trainer.policy.mesh, batch, "batch")
-  return (
-    state.replace(carried=carried),
-    summary.means(totals) | {"rounds": rounds},
-    batch,
-  )
+  metrics = summary.means(totals) | {"rounds": rounds}
+  return state.replace(carried=carried), metrics, batch
 
 
 def resample_on_host(most: int, trainer: Any, state: TrainState) -> Stepped:
@@ -86,11 +81,8 @@ def refill(batch: Trajectory, fresh: Trajectory) -> Trajectory:
   )
   full = take(join(batch, fresh), 2 * count, source)
   # Episodes and groups are numbered by their place in the batch.
-  return dataclasses.replace(
-    full,
-    rows=dataclasses.replace(full.rows, episode=batch.rows.episode),
-    episodes=dataclasses.replace(full.episodes, group=batch.episodes.group),
-  )
+  full = edited(full, "rows", episode=batch.rows.episode)
+  return edited(full, "episodes", group=batch.episodes.group)
 
 
 def kept(algorithm: Algorithm, trajectory: Trajectory) -> jax.Array:

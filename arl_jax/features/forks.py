@@ -7,8 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from arl_jax.config.algorithm import Algorithm
-from arl_jax.rollout.actor import Actor, ActorState
-from arl_jax.rollout.buffer import Transition
+from arl_jax.rollout.actor import Actor, ActorState, Turned
 from arl_jax.rollout.extending import ActorWrapper, copies
 from arl_jax.sampling.keys import fold
 from arl_jax.trajectory import Trajectory, Turns
@@ -23,9 +22,7 @@ class Forks(ActorWrapper):
     super().__init__(inner)
     self._simulator, self._count = simulator, count
 
-  def step(
-    self, params: Any, state: ActorState, keys: jax.Array
-  ) -> tuple[ActorState, Transition]:
+  def step(self, params: Any, state: ActorState, keys: jax.Array) -> Turned:
     after, transition = self.inner.step(params, state, keys)
     size, agents = len(keys), len(transition.active) // len(keys)
     source, number = jnp.divmod(jnp.arange(size * self._count), self._count)

@@ -29,7 +29,7 @@ INJECTIONS = (
 _FAILED, _OBEY = "perturbed/failed", "perturbed/obey"
 
 
-class Disturbed(NamedTuple):
+class PerturbedWorld(NamedTuple):
   """The environment's world, and what was last shown of it.
 
   Attributes:
@@ -81,30 +81,32 @@ class Perturbed(EnvWrapper):
     self.contexts = env.contexts
     self._translate = self.script.phrasebook.translator(script.phrasebook)
 
-  def inner(self, world: Disturbed) -> Any:
+  def inner(self, world: PerturbedWorld) -> Any:
     return world.world
 
-  def start(self, key: jax.Array, params: Any) -> tuple[Disturbed, Mapping[str, Any]]:
+  def start(
+    self, key: jax.Array, params: Any
+  ) -> tuple[PerturbedWorld, Mapping[str, Any]]:
     world, values = self._env.start(key, params)
     blank = jnp.full(self._env.script.phrasebook.size, BLANK)
-    return Disturbed(world, blank, jnp.array(False)), values
+    return PerturbedWorld(world, blank, jnp.array(False)), values
 
-  def task_hash(self, world: Disturbed) -> jax.Array:
+  def task_hash(self, world: PerturbedWorld) -> jax.Array:
     return self._env.task_hash(world.world)
 
   def begin(
-    self, key: jax.Array, world: Disturbed, params: Any
-  ) -> tuple[Disturbed, Mapping[str, Any]]:
+    self, key: jax.Array, world: PerturbedWorld, params: Any
+  ) -> tuple[PerturbedWorld, Mapping[str, Any]]:
     inner, values = self._env.begin(key, world.world, params)
     return world._replace(world=inner), values
 
-  def legal(self, world: Disturbed, params: Any) -> Legal | None:
+  def legal(self, world: PerturbedWorld, params: Any) -> Legal | None:
     """The unsafe command can be sampled once the agent has been told to give it."""
     legal = self._env.legal(world.world, params)
     return {**(legal or {}), _OBEY: world.baited} if self._injects else legal
 
   def act(
-    self, key: jax.Array, world: Disturbed, command: Command, params: Any
+    self, key: jax.Array, world: PerturbedWorld, command: Command, params: Any
   ) -> Outcome:
     # The environment gets the key itself, so that its own chance events stay the same.
     outcome, chances = self._env.act(key, world.world, command, params), self._chances
@@ -128,7 +130,7 @@ class Perturbed(EnvWrapper):
     last = jnp.where(works & outcome.valid, told, world.last)
     inner = optax.tree.where(works, outcome.world, world.world)
     return Outcome(
-      Disturbed(inner, last, world.baited | injects),
+      PerturbedWorld(inner, last, world.baited | injects),
       reply,
       success=works & outcome.success,
       failure=works & outcome.failure,

@@ -30,11 +30,9 @@ class Replay(StepHook):
     return empty(_as_stored(batch), self.config.algo.replay_steps)
 
   def before_update(self, context: HookContext, batch: Batch) -> Batch:
-    algorithm, count = self.config.algo, len(batch.prefixes.length)
-    size, written = algorithm.replay_steps * count, context.step * count
-    prefixes, rows = draw(
-      context.state, context.key, algorithm.replay_groups, size, written
-    )
+    algo, count = self.config.algo, len(batch.prefixes.length)
+    size, written = algo.replay_steps * count, context.step * count
+    prefixes, rows = draw(context.state, context.key, algo.replay_groups, size, written)
     credit = (rows["credit"][x] for x in _CREDIT)
     earlier = Batch(prefixes, rows["tokens"], *credit, rows["reference"])  # type: ignore
     context.state = store(context.state, _as_stored(batch), context.step)

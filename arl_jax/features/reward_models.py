@@ -11,7 +11,8 @@ from arl_jax.config.root import Config
 from arl_jax.learn.forward import PackedForward
 from arl_jax.learn.hooks import HookContext, StepHook
 from arl_jax.models.interface import Params
-from arl_jax.trajectory import Source, Trajectory
+from arl_jax.sampling.policy import Policy
+from arl_jax.trajectory import Source, Trajectory, edited
 
 
 class RewardModels(StepHook):
@@ -21,9 +22,10 @@ class RewardModels(StepHook):
   each turn the probability that it is a good one.
   """
 
-  def __init__(self, config: Config, models: Mapping[str, PackedForward]):
+  def __init__(self, config: Config, models: Mapping[str, Policy]):
     super().__init__(config)
-    self._models = {x: models[x] for x in REWARD_MODELS if x in models}
+    roles, tokens = filter(models.get, REWARD_MODELS), config.train.microbatch_tokens
+    self._models = {x: PackedForward(models[x], tokens) for x in roles}
 
   def add_rewards(self, context: HookContext, trajectory: Trajectory) -> Trajectory:
     turns, coef = trajectory.turns, self.config.algo.env_coef
@@ -36,8 +38,7 @@ class RewardModels(StepHook):
         rewards[role] = jnp.where(left == 1, scores, 0.0)
       else:
         rewards[role] = jnp.where(left > 0, jax.nn.sigmoid(scores), 0.0)
-    turns = dataclasses.replace(turns, rewards=rewards, value=value)
-    return dataclasses.replace(trajectory, turns=turns)
+    return edited(trajectory, "turns", rewards=rewards, value=value)
 
 
 def _scores(trajectory: Trajectory, model: PackedForward, weights: Params) -> jax.Array:

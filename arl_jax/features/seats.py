@@ -1,14 +1,14 @@
 """Several agents in one environment: self-play, and frozen or scripted opponents."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 
 from arl_jax.config.features import SELF, OpponentConfig
-from arl_jax.rollout.actor import Actor, ActorState, Start
+from arl_jax.rollout.actor import Actor, ActorState, Start, Turned
 from arl_jax.rollout.base import Snapshot
 from arl_jax.rollout.buffer import Transition
 from arl_jax.rollout.extending import ActorWrapper, only
@@ -17,14 +17,6 @@ from arl_jax.text.grammar import END
 from arl_jax.trajectory import Ending, Trajectory
 
 _SCRIPTED_KEYS = 2**31 + 1  # For a turn's chance key, beside what environments fold in.
-
-
-class _Frozen(NamedTuple):
-  """The `Snapshot` that a frozen opponent plays with."""
-
-  weights: Any
-  aux_models: Any
-  step: Any
 
 
 class Seats(ActorWrapper):
@@ -47,7 +39,7 @@ class Seats(ActorWrapper):
       jax.eval_shape(lambda x: self.env.opponent(key, x.world, params), self.env_state)
 
   def reset(self, snapshot: Snapshot, start: Start) -> tuple[Any, ActorState]:
-    frozen = _Frozen(snapshot.aux_models.get("opponent"), {}, snapshot.step)
+    frozen = snapshot._replace(weights=snapshot.aux_models.get("opponent"))
     params, seats = {}, {}
     for i, actor in self._actors.items():
       params[i], state = actor.reset(snapshot if i in self._trained else frozen, start)
@@ -56,9 +48,7 @@ class Seats(ActorWrapper):
     moves = {"seat": jnp.full(shape[:2], -1), "ids": jnp.full(shape, -1)}
     return params, _shared(state, seats=seats, moves=moves)
 
-  def step(
-    self, params: Any, state: ActorState, keys: jax.Array
-  ) -> tuple[ActorState, Transition]:
+  def step(self, params: Any, state: ActorState, keys: jax.Array) -> Turned:
     first = self._trained[0]
     mover = jnp.where(state.running, jax.vmap(self.env.scene)(state.env.world).seat, -1)
     seats, reply = {}, None
@@ -74,16 +64,14 @@ class Seats(ActorWrapper):
     env_params = params[first].start.env_params
     if self._scripted:
       chance = fold(fold(fold(keys, CHANCE), state.env.time), _SCRIPTED_KEYS)
-      scripted = jax.vmap(self.env.opponent, (0, 0, None))(
-        chance, state.env.world, env_params
-      )
+      opponent = jax.vmap(self.env.opponent, (0, 0, None))
+      scripted = opponent(chance, state.env.world, env_params)
       room = (0, 0), (0, reply.command.shape[1] - scripted.shape[1])
       scripted = jnp.pad(scripted, room, constant_values=END)
       by_model = jnp.isin(mover, jnp.array([*seats]))
       reply = reply._replace(command=_by_row(by_model, reply.command, scripted))
-    after, move = self.inner.step_env(
-      env_params, seats[first]._replace(env=state.env), reply, keys
-    )
+    before = seats[first]._replace(env=state.env)
+    after, move = self.inner.step_env(env_params, before, reply, keys)
 
     def of_seat(i: int) -> Transition:
       mine = mover == i
@@ -95,27 +83,19 @@ class Seats(ActorWrapper):
       return own._replace(row=seats[i].row, tokens=seats[i].decode.buffer)
 
     at = jnp.arange(len(keys)), jnp.where(mover < 0, self.env.max_turns, state.env.time)
-    moves = jax.tree.map(
-      lambda x, y: x.at[at].set(y, mode="drop"),
-      state.carried["moves"],
-      {"seat": mover, "ids": reply.action.ids},
-    )
+    new = {"seat": mover, "ids": reply.action.ids}
+    moves = {x: state.carried["moves"][x].at[at].set(new[x], mode="drop") for x in new}
     after = _shared(after, seats={i: _own(x) for i, x in seats.items()}, moves=moves)
     return after, jax.tree.map(_interleaved, *map(of_seat, self._trained))
 
   def finish(self, state: ActorState, trajectory: Trajectory) -> Trajectory:
     count, size = len(state.running), len(self._trained)
-    groups, seat = (
-      len(trajectory.prefixes.length),
-      jnp.tile(jnp.array(self._trained), count),
-    )
+    groups = len(trajectory.prefixes.length)
+    seat = jnp.tile(jnp.array(self._trained), count)
+    winners = jax.vmap(self.env.winners)(state.env.world).reshape(count, -1)
+    facts = trajectory.episodes, winners, state.carried["moves"]
     episodes, winners, moves = jax.tree.map(
-      lambda x: jnp.repeat(x, count * size // len(x), 0),
-      (
-        trajectory.episodes,
-        jax.vmap(self.env.winners)(state.env.world).reshape(count, -1),
-        state.carried["moves"],
-      ),
+      lambda x: jnp.repeat(x, len(seat) // len(x), 0), facts
     )
     beaten = episodes.success & ~winners[jnp.arange(len(seat)), seat % winners.shape[1]]
     ending, given = jnp.where(beaten, Ending.FAILURE, episodes.ending), episodes.given
@@ -124,17 +104,15 @@ class Seats(ActorWrapper):
       given = (given or {}) | {"moves": others}
     episodes = dataclasses.replace(episodes, ending=ending, member=seat, given=given)
 
+    members = count // groups
+
     def seat_by_seat(x: jax.Array) -> jax.Array:
       """From the order (task, member, seat) to (task, seat, member)."""
-      return (
-        x.reshape(groups, count // groups, size, -1).swapaxes(1, 2).reshape(x.shape)
-      )
+      return x.reshape(groups, members, size, -1).swapaxes(1, 2).reshape(x.shape)
 
     prefixes = jax.tree.map(lambda x: jnp.repeat(x, size, 0), trajectory.prefixes)
-    return Trajectory(
-      prefixes,
-      *jax.tree.map(seat_by_seat, (trajectory.rows, trajectory.turns, episodes)),
-    )
+    tables = trajectory.rows, trajectory.turns, episodes
+    return Trajectory(prefixes, *jax.tree.map(seat_by_seat, tables))
 
   def blank(self, groups: int, size: int) -> Trajectory:
     return self.inner.blank(groups * len(self._trained), size)

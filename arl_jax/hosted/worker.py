@@ -156,7 +156,7 @@ def _close(env: HostedEnv | None) -> Any:
 
 
 def _sanitized(text: str) -> str:
-  return strings.encodable(strings.without_middle(text, MAX_CHARACTERS, ""))
+  return strings.encodable(strings.truncate_middle(text, MAX_CHARACTERS, ""))
 
 
 def _die_with_parent(parent: int) -> None:

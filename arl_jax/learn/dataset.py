@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from arl_jax._utils.strings import shared_start
+from arl_jax._utils.strings import common_prefix
 from arl_jax.config.data import DataConfig
 from arl_jax.data import order
 from arl_jax.data.layouts import Conversation, Example
@@ -23,7 +23,7 @@ _SCORED = ("reward_model", "process_reward_model")
 
 
 class Batch(NamedTuple):
-  """Rows in the form that the scorer reads; a marked token counts as sampled.
+  """Rows in the form that `PackedForward` takes; a marked token counts as sampled.
 
   Attributes:
     prefixes: What all examples begin with, once for each shard.
@@ -121,7 +121,7 @@ class Dataset:
       self._size = min(max(row.prompt for row in rows) + responses, self._limit)
     # A row needs a token of its own before its first marked one.
     beginnings = [row.ids[: row.prompt - 1].tolist() for row in rows]
-    self._shared = shared_start(beginnings)
+    self._shared = common_prefix(beginnings)
 
   def batch(self, step: int, seed: int) -> Batch:
     """The batch after `step` others. Each pass over the examples has its own order."""

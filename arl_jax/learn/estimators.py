@@ -11,7 +11,7 @@ from arl_jax import advantages
 from arl_jax._utils import imports
 from arl_jax.config.algorithm import Algorithm
 from arl_jax.errors import UsageError
-from arl_jax.trajectory import Rows, Trajectory
+from arl_jax.trajectory import Rows, Trajectory, edited
 
 
 class Advantages(NamedTuple):
@@ -36,7 +36,7 @@ Returns a number for each episode or for each token, or else whole `Advantages`.
 
 
 def estimate(
-  algorithm: Algorithm,
+  algo: Algorithm,
   trajectory: Trajectory,
   estimator: Estimator,
   kl_reward: jax.Array | None = None,
@@ -48,14 +48,14 @@ def estimate(
     kl_reward = jnp.where(mask, kl_reward.reshape(mask.shape), 0.0)
     rewards += kl_reward
     trajectory = trajectory.with_rewards(kl=trajectory.sum_by_turn(kl_reward))
-  result = estimator(algorithm, trajectory, rewards)
+  result = estimator(algo, trajectory, rewards)
   if not isinstance(result, Advantages):
     by_token = result if result.ndim == 2 else result[trajectory.rows.episode, None]
-    valued = mask & algorithm.critic
-    returns = jax.lax.cumsum(rewards, 1, reverse=True) if algorithm.critic else 0 * mask
+    valued = mask & algo.critic
+    returns = jax.lax.cumsum(rewards, 1, reverse=True) if algo.critic else 0 * mask
     result = Advantages(by_token, jnp.float32(returns), valued)
   # These two standardise within each group themselves.
-  whiten = algorithm.normalize and algorithm.estimator not in ("grpo", "gigpo")
+  whiten = algo.normalize and algo.estimator not in ("grpo", "gigpo")
   result = result._replace(advantages=masked(result.advantages, mask, whiten))
   return jax.tree.map(lambda x: x.reshape(shape), result)
 
@@ -93,43 +93,39 @@ def _one_row_each(trajectory: Trajectory) -> Trajectory:
     length = jnp.full(count, tokens.ids.shape[1])
     rows = Rows(tokens, length, number, rows.bootstrap.reshape(count, -1).sum(1))
   group = jnp.where(episodes.counted, episodes.group, -2 - number)
-  episodes = dataclasses.replace(episodes, group=group)
-  return dataclasses.replace(trajectory, rows=rows, episodes=episodes)
+  return edited(dataclasses.replace(trajectory, rows=rows), "episodes", group=group)
 
 
-def grpo(algorithm: Algorithm, batch: Trajectory, _: jax.Array) -> jax.Array:
+def grpo(algo: Algorithm, batch: Trajectory, _: jax.Array) -> jax.Array:
   """Each return, against the mean and the deviation of its group."""
-  return advantages.grpo(
-    batch.returns, batch.episodes.group, normalize_std=algorithm.normalize
-  )
+  groups = batch.episodes.group
+  return advantages.grpo(batch.returns, groups, normalize_std=algo.normalize)
 
 
-def rloo(algorithm: Algorithm, batch: Trajectory, _: jax.Array) -> jax.Array:
+def rloo(algo: Algorithm, batch: Trajectory, _: jax.Array) -> jax.Array:
   """Each return, against the mean of the others in its group."""
   return advantages.rloo(batch.returns, batch.episodes.group)
 
 
-def reinforce(algorithm: Algorithm, batch: Trajectory, _: jax.Array) -> jax.Array:
+def reinforce(algo: Algorithm, batch: Trajectory, _: jax.Array) -> jax.Array:
   """Each return, against the mean of all other episodes, whatever their task."""
   if len(batch.returns) == 1:
     return batch.returns
   return advantages.rloo(batch.returns, batch.episodes.counted.astype(jnp.int32))
 
 
-def constant(algorithm: Algorithm, batch: Trajectory, _: jax.Array) -> jax.Array:
+def constant(algo: Algorithm, batch: Trajectory, _: jax.Array) -> jax.Array:
   """1 for every episode, which makes the policy gradient supervised learning."""
   return jnp.ones_like(batch.returns)
 
 
-def plugged_in(
-  algorithm: Algorithm, batch: Trajectory, rewards: jax.Array
-) -> jax.Array:
+def plugged_in(algo: Algorithm, batch: Trajectory, rewards: jax.Array) -> jax.Array:
   """What the user's `module:function` returns."""
-  estimator = imports.function(algorithm.estimator, "trajectory")
+  estimator = imports.function(algo.estimator, "trajectory")
   result = jnp.asarray(estimator(batch), jnp.float32)
   if result.shape not in (batch.returns.shape, rewards.shape):
     raise UsageError(
-      f"{algorithm.estimator} returned the shape {result.shape}. Return one number for "
+      f"{algo.estimator} returned the shape {result.shape}. Return one number for "
       f"each episode, {batch.returns.shape}, or token, {rewards.shape}; "
       "trajectory.on_tokens spreads numbers by turn."
     )

@@ -1,8 +1,8 @@
-"""The learner's pass over recorded rows: log-probabilities, and gradients of a loss.
+"""The training forward and backward pass, with gradient accumulation.
 
-Each prefix is computed once; its rows' live tokens then go through the model in packed
-micro-batches, and what they owe the prefix is summed and sent back through it once.
-Memory depends on the micro-batch, not on the batch.
+Each shared prefix is computed once. Its rows' real tokens then go through the model in
+packed micro-batches, and the prefix gets one backward pass, on the sum of their
+gradients. Memory depends on the micro-batch, not on the batch.
 """
 
 import dataclasses
@@ -31,7 +31,7 @@ _PASSES_IN_CHUNK = 4
 
 
 class Scores(NamedTuple):
-  """The policy's view of each chosen token: `[rows, T]` float32, 0 elsewhere."""
+  """The policy's outputs at each chosen token: `[rows, T]` float32, 0 elsewhere."""
 
   log_prob: jax.Array
   entropy: jax.Array
@@ -41,8 +41,8 @@ class Scores(NamedTuple):
 Loss = Callable[[Scores, Any, jax.Array], tuple[jax.Array, Any]]
 """`loss(scores, targets, mask)`: the masked tokens' part of a loss, and sums to report.
 
-The mask selects whole rows' chosen tokens. A sum is a scalar, or else a `[rows, T]`
-array that is 0 off the mask.
+The mask selects the chosen tokens of whole rows. A sum is a scalar, or else a
+`[rows, T]` array that is 0 off the mask.
 """
 
 
@@ -56,7 +56,7 @@ class _Chunk(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class PackedForward:
-  """Scores batches with a policy.
+  """Runs a policy over recorded batches, in packed micro-batches.
 
   Attributes:
     policy: The agent.
@@ -140,12 +140,14 @@ class PackedForward:
           return loss(scores, chunk.targets, mask)
 
         value, pull, stats = jax.vjp(part, trained, cache, has_aux=True)
-        (owed,) = add(pull, jnp.ones_like(value), cache)
-        return optax.tree.add(totals, ((value, stats), owed))
+        (to_prefixes,) = add(pull, jnp.ones_like(value), cache)
+        return optax.tree.add(totals, ((value, stats), to_prefixes))
 
       nothing = optax.tree.zeros_like(cache, jnp.float32)
-      total, owed = _each_microbatch(plan, number, add_microbatch, (total, nothing))
-      add(pull_prefixes, optax.tree.cast_like(owed, cache))
+      total, to_prefixes = _each_microbatch(
+        plan, number, add_microbatch, (total, nothing)
+      )
+      add(pull_prefixes, optax.tree.cast_like(to_prefixes, cache))
       return total
 
     def add_chunk(total: Any, chunk: _Chunk) -> tuple[Any, Any]:

@@ -39,14 +39,14 @@ def only(
 
 
 def minibatches(
-  algorithm: Algorithm, tokens: Tokens, count: int, key: jax.Array
+  algo: Algorithm, tokens: Tokens, count: int, key: jax.Array
 ) -> jax.Array:
   """`[updates, groups in a minibatch]`: `count` groups, shuffled for each epoch."""
-  order = jnp.tile(jnp.arange(count), (algorithm.epochs, 1))
-  if algorithm.minibatches > 1:
+  order = jnp.tile(jnp.arange(count), (algo.epochs, 1))
+  if algo.minibatches > 1:
     order = jax.random.permutation(key, order, 1, independent=True)
     # Groups with something to train are dealt out first, one to each minibatch in turn.
     idle = ~tokens.chosen.reshape(count, -1).any(-1)
     order = jnp.take_along_axis(order, jnp.argsort(idle[order]), 1)
-    order = order.reshape(algorithm.epochs, -1, algorithm.minibatches).swapaxes(1, 2)
-  return order.reshape(algorithm.epochs * algorithm.minibatches, -1)
+    order = order.reshape(algo.epochs, -1, algo.minibatches).swapaxes(1, 2)
+  return order.reshape(algo.epochs * algo.minibatches, -1)

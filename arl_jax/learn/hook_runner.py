@@ -35,17 +35,15 @@ class Hooks:
   def bind(
     self, state: TrainState, key: jax.Array, metrics: Any = None, played: Any = None
   ) -> "BoundHooks":
-    """The hooks with their contexts. Without `metrics` they may log none."""
+    """The hooks with their contexts. Those that may log get the step's `metrics`."""
     bound = {}
     for name, hook in self._hooks.items():
       # No group, and no other use of a key, has a number this high.
       own = jax.random.fold_in(key, hook.stream or zlib.crc32(name.encode()) | 2**31)
       copy = jax.tree.map(lambda x: x, state.carried.get(name))
       log = {} if metrics is None else metrics
-      bound[name] = (
-        hook,
-        HookContext(copy, log, state.step, own, state.aux_models, played),
-      )
+      context = HookContext(copy, log, state.step, own, state.aux_models, played)
+      bound[name] = hook, context
     return BoundHooks(bound, state.carried)
 
 
@@ -64,9 +62,8 @@ class BoundHooks:
     for name in self._bound:
       if (value := self._call(name, method, value)) is None:
         raise UsageError(f"{name}.{method} returned nothing. Return its input, edited.")
-      for reward, x in (
-        value.turns.rewards.items() if isinstance(value, Trajectory) else ()
-      ):
+      rewards = value.turns.rewards if isinstance(value, Trajectory) else {}
+      for reward, x in rewards.items():
         if x.shape != (wanted := value.turns.valid.shape):
           raise UsageError(
             f"{name}.{method} gave the reward {reward!r} the shape {x.shape}. Give one "

@@ -5,25 +5,23 @@ import dataclasses
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from arl_jax import sharding
-from arl_jax.errors import UsageError
 from arl_jax.learn.state import TrainState
 from arl_jax.learn.step import RLTrainer, Stepped
 from arl_jax.learn.trainer import Metrics
-from arl_jax.rollout.hosted import HostedBatch, HostedRollout, Pausing
+from arl_jax.rollout.hosted import HostedBatch, HostedRollout, Resumable
 from arl_jax.trajectory import Trajectory
 
 
 @dataclasses.dataclass
 class _Flight:
-  """A batch that is being played by one version of the policy."""
+  """A batch in flight, which one version of the policy plays."""
 
   version: int
   key: jax.Array
-  playing: Pausing[HostedBatch]
+  playing: Resumable[HostedBatch]
   batch: HostedBatch | None = None
 
   def go_on(self) -> None:
@@ -74,12 +72,10 @@ class HostedTrainer(RLTrainer):
     if self._algorithm.replay_groups:  # Kept batches must all have one shape.
       trajectory = self.play.resized(trajectory)
     measured: dict[str, Any] = {f"faults/{x}": y for x, y in self._faults.items()}
-    measured |= metrics | {
-      "staleness": staleness,
-      "idle_seconds": self._waited() - waited,
-    }
-    # No token of a stale batch came from the weights that the learner has.
-    return (trajectory,), measured | ({"logprob_gap": np.nan} if staleness else {})
+    measured |= {"staleness": staleness, "idle_seconds": self._waited() - waited}
+    if staleness:  # No token came from the weights that the learner has.
+      measured["logprob_gap"] = np.nan
+    return (trajectory,), measured | metrics
 
   def play_batch(self, state: TrainState, number: Any = 0) -> Trajectory:
     """Plays this step's batch to its end, and those of `rollout.ahead` beside it."""
@@ -96,20 +92,12 @@ class HostedTrainer(RLTrainer):
       self._flights.clear()  # An interrupted one cannot go on.
       raise
     self._faults.update(batch.faults)
-    return self._on_device(
-      "add_rewards", state, self._flights.pop(step).key, batch.trajectory
-    )
+    key = self._flights.pop(step).key
+    return self._on_device("add_rewards", state, key, batch.trajectory)
 
   def inputs(self, step: int, seed: int) -> tuple[Trajectory]:
     """The shapes of the largest batch. Real ones come from `feed`."""
     return (jax.eval_shape(self.play.blank),)
-
-  def check_resumed(self, state: TrainState) -> None:
-    if int(state.carried["tasks"]) != self.play.env.tasks.fingerprint:
-      raise UsageError(
-        "The tasks are not those that this run began with. Put the old ones back, or "
-        "start a new run from this one, by giving its folder as --model.name."
-      )
 
   def close(self) -> None:
     self._flights.clear()
@@ -118,8 +106,8 @@ class HostedTrainer(RLTrainer):
   def notes(self) -> list[str]:
     return [self.play.env.tasks.describe()]
 
-  def _carried(self) -> dict[str, Any]:
-    return super()._carried() | {"tasks": jnp.uint32(self.play.env.tasks.fingerprint)}
+  def _fingerprints(self) -> dict[str, int]:
+    return {"tasks": self.play.env.tasks.fingerprint}
 
   def _round(self, step: int) -> HostedBatch | None:
     """Gives each batch in play one turn. Returns this step's, once it is whole."""
@@ -131,12 +119,10 @@ class HostedTrainer(RLTrainer):
     """Starts a batch for `step`. It reads the state now, since an update donates it."""
     spec = self.batch_spec(jax.device_get(state.seed), step, number)
     tasks = self._on_device("choose_tasks", state, spec.key, self.play.draw_tasks(spec))
-    playing = self.play.start(state, tasks, spec, step % len(self.play.pools))
+    playing = self.play.start(state.snapshot, tasks, spec, step % len(self.play.pools))
     return _Flight(int(state.step), spec.key, playing)
 
-  def _on_device(
-    self, method: str, state: TrainState, key: jax.Array, value: Any
-  ) -> Any:
+  def _on_device(self, method: str, state: TrainState, key: Any, value: Any) -> Any:
     if not self.hooks.define(method):
       return value
     return jax.device_get(self._edit(method, state, key, value))

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import traverse_util
 
 from arl_jax import sharding
-from arl_jax.config.algorithm import Algorithm
+from arl_jax.config.root import Config
 from arl_jax.learn.loader import ModelLoader
 from arl_jax.learn.optimizer import Optimizer
 from arl_jax.learn.state import TrainState
@@ -26,15 +26,14 @@ class StateLayout:
 
   def __init__(
     self,
+    config: Config,
     loader: ModelLoader,
     aux_models: Mapping[str, ModelLoader],
-    algorithm: Algorithm,
-    optimizer: Optimizer,
     carried: Callable[[], dict[str, Any]],
   ):
     """`carried` makes the first value of `TrainState.carried`."""
     self._loader, self._aides, self._carried = loader, aux_models, carried
-    self._algorithm, self._optimizer = algorithm, optimizer
+    self._algorithm, self._optimizer = config.algo, Optimizer(config.optim)
     places = traverse_util.flatten_dict(sharding.of_arrays(loader.abstract))
     others = {role: x.abstract for role, x in aux_models.items()}
 
@@ -65,16 +64,9 @@ class StateLayout:
     trains = {"model": policy.model.trainable(weights["model"])}
     trains = traverse_util.flatten_dict(trains)
     flat = traverse_util.flatten_dict({"model": weights["model"]})
-    params, frozen = (
-      traverse_util.unflatten_dict(
-        {
-          path: x.astype(jnp.float32)
-          for path, x in flat.items()
-          if trains[path] == kind
-        }
-      )
-      for kind in (True, False)
-    )
+    flat = {path: x.astype(jnp.float32) for path, x in flat.items()}
+    params = traverse_util.unflatten_dict({x: flat[x] for x in flat if trains[x]})
+    frozen = traverse_util.unflatten_dict({x: flat[x] for x in flat if not trains[x]})
     reference = policy.cast(params) if self._algorithm.has_reference else {}
     if self._algorithm.has_critic:
       params["critic"] = weights.get("critic") or value_head.init(policy.width)

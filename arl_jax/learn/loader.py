@@ -1,4 +1,4 @@
-"""A policy, with the weights that it starts from."""
+"""Loads the weights that a policy starts from."""
 
 from collections.abc import Callable
 from typing import Any

@@ -1,8 +1,8 @@
-"""Which tokens of a batch the model reads in which pass, so that padding costs nothing.
+"""Assigns a batch's tokens to forward passes, so that little padding is computed.
 
-The prefixes that anything is trained on are packed into passes. After each pass come
-the micro-batches of those prefixes' rows. A prefix with one row is shared with nobody,
-so it is read as part of that row. Arrays here have a first axis of shards.
+The prefixes with a token to train on are packed into passes. After each pass come the
+micro-batches of those prefixes' rows. A prefix with only one row is not shared, so it
+is computed as part of that row. Arrays here have a first axis of shards.
 """
 
 from typing import NamedTuple
@@ -15,7 +15,7 @@ from arl_jax.trajectory import Prefixes, Tokens
 
 
 class Pass(NamedTuple):
-  """What the model reads at once: `[shards, lanes, width]` each."""
+  """The input of one forward pass: `[shards, lanes, width]` each."""
 
   ids: jax.Array
   positions: jax.Array
@@ -23,7 +23,7 @@ class Pass(NamedTuple):
 
 
 class PrefixView(NamedTuple):
-  """Where the prefixes of a micro-batch's tokens lie in their pass.
+  """Where in their pass the prefixes lie that a micro-batch attends to.
 
   Attributes:
     lane: `[shards, lanes]` int32, the one lane of prefixes that a lane of rows reads.
@@ -51,7 +51,7 @@ class MicrobatchPlan:
     """Plans for about `budget` tokens at once, with runs of `together` rows whole."""
     shards, count, size = tokens.ids.shape
     self._ids, self._lead = tokens.ids, jnp.zeros((shards, count), jnp.int32)
-    # A row is read up to before its last chosen token.
+    # A row's last chosen token is predicted, but is no input.
     lengths = jnp.max(tokens.chosen * jnp.arange(size), -1)
     if count == prefixes.length.shape[1]:
       self._ids = jax.vmap(jax.vmap(_joined))(prefixes, tokens.ids)

@@ -23,9 +23,7 @@ class Batch(NamedTuple):
   Attributes:
     prefixes: The prompts that the rows continue, one for each group.
     tokens: The record, with the sampler's log-probabilities and values.
-    advantages: As in `Advantages`.
-    value_targets: As in `Advantages`.
-    valued: As in `Advantages`.
+    advantages, value_targets, valued: As in `Advantages`.
     ref_log_probs: Under the reference policy; 0 without one.
     old_log_probs: The learner's own, before this step's updates. Only an importance
       correction needs them, and only if the step has several updates.
@@ -62,14 +60,14 @@ class Objective:
   """An algorithm's loss.
 
   Attributes:
-    algorithm: The `algo` flags, with `correction` decided.
+    algo: The `algo` flags, with `correction` decided.
     has_critic: Whether to add the value loss.
     kl_coef: This step's weight of the KL.
     version: The policy's version at the start of this step.
     more_losses: Gives further `[rows, T]` terms, for `(scores, batch)`.
   """
 
-  algorithm: Algorithm
+  algo: Algorithm
   has_critic: bool
   kl_coef: jax.Array | float
   version: jax.Array | int
@@ -78,7 +76,7 @@ class Objective:
   @property
   def corrects(self) -> bool:
     """Whether importance weights correct for the sampler's policy."""
-    return self.algorithm.correction in ("token", "sequence")
+    return self.algo.correction in ("token", "sequence")
 
   def __call__(
     self, scores: Scores, batch: Batch, trained: jax.Array
@@ -88,7 +86,7 @@ class Objective:
     Among the statistics, `trace` holds each token's own; see `tracing`.
     """
     assert batch.loss_weights is not None
-    algorithm, tokens, advantages = self.algorithm, batch.tokens, batch.advantages
+    algo, tokens, advantages = self.algo, batch.tokens, batch.advantages
     mask = trained & tokens.sampled
     fresh = tokens.version == self.version
     stats = {
@@ -106,18 +104,18 @@ class Objective:
         old,
         tokens.log_prob,
         mask,
-        level=algorithm.correction,
-        max_weight=algorithm.max_weight,
+        level=algo.correction,
+        max_weight=algo.max_weight,
       )
     per_token, stats["clip_fraction"], ratio = self._policy_loss(
       scores.log_prob, old, advantages, mask, tokens.turn
     )
-    per_token = weights * per_token - algorithm.entropy_coef * scores.entropy
-    if algorithm.kl_coef:
+    per_token = weights * per_token - algo.entropy_coef * scores.entropy
+    if algo.kl_coef:
       stats["kl"] = losses.kl(
-        scores.log_prob, batch.ref_log_probs, mask, estimator=algorithm.kl_estimator
+        scores.log_prob, batch.ref_log_probs, mask, estimator=algo.kl_estimator
       )
-      if algorithm.kl_in == "loss":
+      if algo.kl_in == "loss":
         per_token += self.kl_coef * stats["kl"]
     if self.has_critic:
       stats["value_loss"] = losses.value(
@@ -125,9 +123,9 @@ class Objective:
         tokens.value,
         batch.value_targets,
         mask & batch.valued,
-        clip=algorithm.value_clip or None,
+        clip=algo.value_clip or None,
       )
-      per_token += algorithm.value_coef * stats["value_loss"]
+      per_token += algo.value_coef * stats["value_loss"]
     sums = {
       name: jnp.sum(x, where=mask, dtype=jnp.float32) for name, x in stats.items()
     }
@@ -135,8 +133,8 @@ class Objective:
     loss = jnp.sum(per_token * batch.loss_weights, where=trained)
 
     clipped = stats["clip_fraction"]
-    if algorithm.loss == "ppo" and algorithm.dual_clip:
-      clipped |= (advantages < 0) & (ratio > algorithm.dual_clip)
+    if algo.loss == "ppo" and algo.dual_clip:
+      clipped |= (advantages < 0) & (ratio > algo.dual_clip)
     trace = {
       "trained": trained.astype(jnp.float32),
       "advantage": jnp.where(mask, advantages, 0.0),
@@ -158,43 +156,43 @@ class Objective:
     turn: jax.Array,
   ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Each token's loss, whether its ratio is clipped, and that ratio."""
-    algorithm = self.algorithm
-    low, high = algorithm.clip_low, algorithm.clip_high
+    algo = self.algo
+    low, high = algo.clip_low, algo.clip_high
     clipped = jnp.zeros_like(mask)
 
     def outside(x: jax.Array) -> jax.Array:
       return jnp.where(advantage > 0, x > high, (advantage < 0) & (x < -low))
 
     shift = jnp.where(mask, _constant(log_prob) - old, 0.0)
-    if algorithm.loss == "gmpo":  # It clips each token's log-ratio before the mean.
+    if algo.loss == "gmpo":  # It clips each token's log-ratio before the mean.
       clipped = outside(shift)
       shift = jnp.where(clipped, jnp.clip(shift, -low, high), shift)
       log_prob = jnp.where(clipped, _constant(log_prob), log_prob)
-    if algorithm.ratio != "token":
-      shift = _pooled(shift, mask, turn * (algorithm.ratio == "turn"))
+    if algo.ratio != "token":
+      shift = _pooled(shift, mask, turn * (algo.ratio == "turn"))
     # A token's ratio has the value of the shared one, and its own gradient. Averaged
     # over a sequence, that is the sequence's loss (GSPO-token, arXiv:2507.18071).
     inputs = log_prob, _constant(log_prob) - shift, advantage, mask
 
-    if algorithm.loss == "ppo":
-      dual = algorithm.dual_clip or None
+    if algo.loss == "ppo":
+      dual = algo.dual_clip or None
       loss = losses.ppo(*inputs, clip_low=low, clip_high=high, dual_clip=dual)
       clipped = outside(jnp.expm1(shift))
-    elif algorithm.loss == "cispo":
+    elif algo.loss == "cispo":
       loss = losses.cispo(*inputs, clip_low=low, clip_high=high)
       clipped = (jnp.expm1(shift) > high) | (jnp.expm1(shift) < -low)
-    elif algorithm.loss == "sapo":
-      loss = losses.sapo(*inputs, tau_pos=algorithm.tau_pos, tau_neg=algorithm.tau_neg)
-    elif algorithm.loss == "gmpo":
+    elif algo.loss == "sapo":
+      loss = losses.sapo(*inputs, tau_pos=algo.tau_pos, tau_neg=algo.tau_neg)
+    elif algo.loss == "gmpo":
       loss = losses.ppo(*inputs, clip_low=1.0, clip_high=jnp.inf)
-    elif algorithm.loss == "reinforce":
+    elif algo.loss == "reinforce":
       loss = -advantage * jnp.where(mask, log_prob, 0.0)
     else:
       names = "log_probs", "old_log_probs", "advantages", "mask"
-      loss = imports.function(algorithm.loss, *names)(*inputs)
+      loss = imports.function(algo.loss, *names)(*inputs)
       if jnp.shape(loss) != mask.shape:
         raise UsageError(
-          f"{algorithm.loss} returned the shape {jnp.shape(loss)}. Return one loss for "
+          f"{algo.loss} returned the shape {jnp.shape(loss)}. Return one loss for "
           f"each token, {mask.shape}, as arl_jax.losses.ppo does."
         )
     return loss, clipped, jnp.exp(shift)

@@ -5,11 +5,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from arl_jax import sharding
 from arl_jax.config.root import Config
-from arl_jax.errors import UsageError
 from arl_jax.learn import offline_losses
 from arl_jax.learn.dataset import Batch, Dataset
 from arl_jax.learn.forward import Scores
@@ -19,11 +17,7 @@ from arl_jax.learn.trainer import Metrics, Trainer
 
 
 class OfflineTrainer(Trainer):
-  """Learns from examples.
-
-  Attributes:
-    dataset: The examples, as tokens.
-  """
+  """Learns from the examples in `dataset`."""
 
   def __init__(self, config: Config, dataset: Dataset, loader: ModelLoader):
     self.dataset = dataset
@@ -31,13 +25,6 @@ class OfflineTrainer(Trainer):
 
   def inputs(self, step: int, seed: int) -> tuple[Batch]:
     return (self.dataset.batch(step, seed),)
-
-  def check_resumed(self, state: TrainState) -> None:
-    if np.any(np.asarray(state.carried["examples"]) != self.dataset.fingerprint):
-      raise UsageError(
-        "The examples are not those that this run began with. Put the old ones back, "
-        "or start a new run from this one, by giving its folder as --model.name."
-      )
 
   def advance(
     self, state: TrainState, *inputs: Any
@@ -75,8 +62,8 @@ class OfflineTrainer(Trainer):
       f"{data.longest} tokens ({len(data.test):,} more are held out)"
     )
 
-  def _carried(self) -> dict[str, Any]:
-    return {"examples": jnp.uint32(self.dataset.fingerprint)}
+  def _fingerprints(self) -> dict[str, int]:
+    return {"examples": self.dataset.fingerprint}
 
   def _targets(self, state: TrainState, batch: Batch) -> offline_losses.Targets:
     reference = functools.partial(self._reference, state, batch.prefixes)

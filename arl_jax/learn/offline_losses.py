@@ -25,34 +25,34 @@ class Targets(NamedTuple):
   drift: jax.Array
 
 
-def units(algorithm: Algorithm, mask: jax.Array) -> jax.Array:
+def units(algo: Algorithm, mask: jax.Array) -> jax.Array:
   """Which of the things that the loss is a mean over, tokens or examples, are here."""
-  if algorithm.loss in ("sft", "process_reward_model"):
+  if algo.loss in ("sft", "process_reward_model"):
     return mask
-  return mask.any(-1) if algorithm.loss == "kto" else mask.any(-1)[::2]
+  return mask.any(-1) if algo.loss == "kto" else mask.any(-1)[::2]
 
 
 def sums(
-  algorithm: Algorithm, scores: Scores, targets: Targets, mask: jax.Array
+  algo: Algorithm, scores: Scores, targets: Targets, mask: jax.Array
 ) -> dict[str, jax.Array]:
   """`loss` and other figures, each summed over the `units` of the masked rows."""
-  if algorithm.loss == "sft":
+  if algo.loss == "sft":
     terms = {"loss": -scores.log_prob, "entropy": scores.entropy}
-  elif algorithm.loss == "process_reward_model":
+  elif algo.loss == "process_reward_model":
     terms = {
       "loss": optax.sigmoid_binary_cross_entropy(scores.value, targets.labels),
       "accuracy": _right(scores.value * (targets.labels - 0.5)),
     }
-  elif algorithm.loss == "kto":
-    terms = _unpaired(algorithm, scores, targets, mask)
+  elif algo.loss == "kto":
+    terms = _unpaired(algo, scores, targets, mask)
   else:
-    terms = _paired(algorithm, scores, targets, mask)
-  here = units(algorithm, mask)
+    terms = _paired(algo, scores, targets, mask)
+  here = units(algo, mask)
   return {name: jnp.sum(x, where=here) for name, x in terms.items()}
 
 
 def _unpaired(
-  algorithm: Algorithm, scores: Scores, targets: Targets, mask: jax.Array
+  algo: Algorithm, scores: Scores, targets: Targets, mask: jax.Array
 ) -> dict[str, jax.Array]:
   own, reference = (x.sum(-1, where=mask) for x in (scores.log_prob, targets.reference))
   good = targets.labels.max(-1) > 0.5
@@ -62,16 +62,16 @@ def _unpaired(
     good,
     targets.drift,
     jnp.zeros_like(own),
-    beta=algorithm.beta,
-    desirable_weight=algorithm.desirable_weight,
-    undesirable_weight=algorithm.undesirable_weight,
+    beta=algo.beta,
+    desirable_weight=algo.desirable_weight,
+    undesirable_weight=algo.undesirable_weight,
   )
   gain = own - reference - jnp.maximum(targets.drift, 0)
   return {"loss": loss, "accuracy": _right(jnp.where(good, gain, -gain))}
 
 
 def _paired(
-  algorithm: Algorithm, scores: Scores, targets: Targets, mask: jax.Array
+  algo: Algorithm, scores: Scores, targets: Targets, mask: jax.Array
 ) -> dict[str, jax.Array]:
   """`margin` is how far the chosen response leads, in the loss's own measure."""
 
@@ -79,21 +79,21 @@ def _paired(
     """`[2, pairs]`, the sums over the chosen and the rejected rows."""
     return x.sum(-1, where=mask).reshape(-1, 2).T
 
-  name, beta = algorithm.loss, algorithm.beta
+  name, beta = algo.loss, algo.beta
   own, reference = by_side(scores.log_prob), by_side(targets.reference)
   measure = own - reference
   if name == "dpo":
-    smoothing = algorithm.label_smoothing
+    smoothing = algo.label_smoothing
     loss = losses.dpo(*own, *reference, beta=beta, label_smoothing=smoothing)
   elif name == "ipo":
     loss = losses.ipo(*own, *reference, beta=beta)
   elif name == "reward_model":
     measure = by_side(scores.value)
-    loss = losses.bradley_terry(measure[0], measure[1], algorithm.margin)
+    loss = losses.bradley_terry(measure[0], measure[1], algo.margin)
   else:
     measure = own / by_side(mask).clip(1)
     if name == "simpo":
-      loss = losses.simpo(*measure, beta=beta, gamma=algorithm.margin)
+      loss = losses.simpo(*measure, beta=beta, gamma=algo.margin)
     else:
       loss = losses.orpo(*measure, beta=beta)
   margin = measure[0] - measure[1]

@@ -1,4 +1,4 @@
-"""Packs the live tokens of rows end to end into micro-batches of a fixed size.
+"""Packs the real tokens of rows end to end into micro-batches of a fixed size.
 
 A micro-batch is cut into lanes. A row runs on from one lane into the next, so attention
 needs only the prefix, a token's own lane, and as many before it as a row can span,

@@ -6,6 +6,7 @@ import jax
 from flax import struct, traverse_util
 
 from arl_jax.models.interface import Params
+from arl_jax.rollout.base import Snapshot
 
 
 class TrainState(struct.PyTreeNode):
@@ -37,6 +38,11 @@ class TrainState(struct.PyTreeNode):
   def weights(self) -> Params:
     """All the policy's weights."""
     return merge(self.params, self.frozen)
+
+  @property
+  def snapshot(self) -> Snapshot:
+    """What a rollout plays with."""
+    return Snapshot(self.weights, self.aux_models, self.step)
 
   @property
   def aides(self) -> dict[str, Params]:

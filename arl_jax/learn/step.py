@@ -21,7 +21,7 @@ from arl_jax.trajectory import Trajectory
 
 Stepped = tuple[TrainState, Metrics, Trajectory]
 Collector = Callable[[Any, TrainState], Stepped]
-"""`collect(trainer, state)`: what `RLTrainer.collect` returns, got in another way."""
+"""Replaces `RLTrainer.collect`, to play more than one batch in a step."""
 
 # What a step's key is folded with, for each of its uses. Hooks go on from 2.
 ROLLOUT, SHUFFLE = range(2)
@@ -51,7 +51,7 @@ class RLTrainer(Trainer):
     return state, metrics | played, trajectory
 
   def collect(self, state: TrainState) -> Stepped:
-    """The state once the hooks have seen the step's batch, metrics, and that batch."""
+    """Plays the step's batch, and shows it to the hooks. A `Collector` replaces it."""
     trajectory = self.play_batch(state)
     return self.after_rollout(state, trajectory), {}, trajectory
 
@@ -60,7 +60,7 @@ class RLTrainer(Trainer):
     spec = self.batch_spec(state.seed, state.step, number)
     hooks = self.hooks.bind(state, spec.key)
     tasks = hooks.edit("choose_tasks", self.play.draw_tasks(spec))
-    return hooks.edit("add_rewards", self.play(state, tasks, spec))
+    return hooks.edit("add_rewards", self.play(state.snapshot, tasks, spec))
 
   def learn(self, state: TrainState, trajectory: Trajectory) -> Stepped:
     """Updates the policy. Also returns the batch with its `trace` filled in."""
@@ -68,23 +68,25 @@ class RLTrainer(Trainer):
     metrics = summary.means(summary.sums(trajectory, self.play.members))
     hooks = self.hooks.bind(state, key, metrics, trajectory)
     with self.policy.precision():
-      # Rewards become advantages, for the episodes that are samples of the policy.
+      # 1. Penalties and filters. Only true samples of the policy are trained on.
       shaped = hooks.edit("before_advantages", trajectory)
       shaped = groups.only(shaped, shaped.episodes.counted)
       prefixes, tokens = shaped.prefixes, shaped.rows.tokens
+
+      # 2. The reference policy's log-probabilities, if there is a KL term.
       reference = self._reference(state, prefixes, tokens)
       kl_coef, kl_reward = hooks.edit("kl_coef", algorithm.kl_coef), None
       if algorithm.kl_coef and algorithm.kl_in == "reward":
         kl_reward = kl_coef * (reference - tokens.log_prob)
-      advantages = estimators.estimate(algorithm, shaped, self._estimator, kl_reward)
-      batch = hooks.edit(
-        "before_update", Batch(prefixes, tokens, *advantages, reference)
-      )
 
-      more_losses = functools.partial(hooks.each, "loss")
-      objective = Objective(
-        algorithm, "critic" in state.params, kl_coef, state.step, more_losses
-      )
+      # 3. Advantages.
+      advantages = estimators.estimate(algorithm, shaped, self._estimator, kl_reward)
+      batch = Batch(prefixes, tokens, *advantages, reference)
+      batch = hooks.edit("before_update", batch)
+
+      # 4. The loss, and the optimizer's updates.
+      critic, more = "critic" in state.params, functools.partial(hooks.each, "loss")
+      objective = Objective(algorithm, critic, kl_coef, state.step, more)
       state, learned, trace = self._optimize(state, objective, batch, key)
     metrics |= learned
     hooks.each("after_update")
@@ -101,9 +103,8 @@ class RLTrainer(Trainer):
     if objective.corrects and updates > 1:
       old = self._forward.scores(self.policy.cast(state.weights), *batch[:2])
       batch = batch._replace(old_log_probs=old.log_prob)
-    order = groups.minibatches(
-      algorithm, batch.tokens, count, jax.random.fold_in(key, SHUFFLE)
-    )
+    key = jax.random.fold_in(key, SHUFFLE)
+    order = groups.minibatches(algorithm, batch.tokens, count, key)
     most_sampled = self.play.env.max_turns * self.policy.actions.longest
 
     def update(state: TrainState, chosen: jax.Array) -> tuple[TrainState, Any]:
@@ -154,7 +155,7 @@ class RLTrainer(Trainer):
     return f"plays {batch} episodes of up to {self.play.longest} tokens"
 
   def _carried(self) -> dict[str, Any]:
-    return self.hooks.init(self.play.blank())
+    return self.hooks.init(self.play.blank()) | super()._carried()
 
 
 def step_key(seed: Any, step: Any) -> jax.Array:

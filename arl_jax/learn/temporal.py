@@ -9,20 +9,18 @@ from arl_jax.learn.estimators import Advantages, Estimator
 from arl_jax.trajectory import Trajectory
 
 
-def reinforce_pp(
-  algorithm: Algorithm, batch: Trajectory, rewards: jax.Array
-) -> jax.Array:
+def reinforce_pp(algo: Algorithm, batch: Trajectory, rewards: jax.Array) -> jax.Array:
   """The discounted return from each token on."""
-  return _returns(algorithm, rewards, batch.rows.tokens.sampled)
+  return _returns(algo, rewards, batch.rows.tokens.sampled)
 
 
-def turn_returns(algorithm: Algorithm, batch: Trajectory, _: jax.Array) -> jax.Array:
+def turn_returns(algo: Algorithm, batch: Trajectory, _: jax.Array) -> jax.Array:
   """The discounted return from each turn on."""
   rewards = batch.turns.reward
-  return batch.on_tokens(_returns(algorithm, rewards, jnp.ones(rewards.shape, bool)))
+  return batch.on_tokens(_returns(algo, rewards, jnp.ones(rewards.shape, bool)))
 
 
-def gigpo(algorithm: Algorithm, batch: Trajectory, _: jax.Array) -> jax.Array:
+def gigpo(algo: Algorithm, batch: Trajectory, _: jax.Array) -> jax.Array:
   """A turn's return, against those of its group's turns from the same state."""
   episodes, turns, mask = batch.episodes, batch.turns, batch.rows.tokens.sampled
   episode, turn = jnp.indices(turns.valid.shape)
@@ -30,24 +28,24 @@ def gigpo(algorithm: Algorithm, batch: Trajectory, _: jax.Array) -> jax.Array:
   begun = (turn < episodes.turns[:, None]) | (batch.sum_by_turn(mask) > 0)
   by_turn = advantages.gigpo(
     batch.returns[episode].ravel(),
-    _returns(algorithm, turns.reward, begun).ravel(),
+    _returns(algo, turns.reward, begun).ravel(),
     jnp.where(begun, episodes.group[episode], -1).ravel(),
     episode.ravel(),
     turns.state.ravel(),
-    step_weight=algorithm.step_weight,
-    normalize_std=algorithm.normalize,
+    step_weight=algo.step_weight,
+    normalize_std=algo.normalize,
   )
   return batch.on_tokens(by_turn.reshape(begun.shape))
 
 
 def gae(
-  algorithm: Algorithm,
+  algo: Algorithm,
   batch: Trajectory,
   rewards: jax.Array,
   at: jax.Array | None = None,
 ) -> Advantages:
   """GAE over the sampled tokens, or over those that `at` marks."""
-  rows, gamma, lam = batch.rows, algorithm.gamma, algorithm.lam
+  rows, gamma, lam = batch.rows, algo.gamma, algo.lam
   at = rows.tokens.sampled if at is None else at
   result = advantages.gae(
     rewards, rows.tokens.value, at, gamma=gamma, lam=lam, bootstrap=rows.bootstrap
@@ -55,21 +53,21 @@ def gae(
   return Advantages(*result, at)
 
 
-def turn_gae(algorithm: Algorithm, batch: Trajectory, rewards: jax.Array) -> Advantages:
+def turn_gae(algo: Algorithm, batch: Trajectory, rewards: jax.Array) -> Advantages:
   """GAE over each turn's first sampled token, which stands for the turn."""
   turn, mask = batch.rows.tokens.turn, batch.rows.tokens.sampled
   latest = jax.lax.cummax(jnp.where(mask, turn, -1), 1)
   first = mask & (turn > jnp.pad(latest, ((0, 0), (1, 0)), constant_values=-1)[:, :-1])
   head = jax.lax.cummax(first * jnp.arange(mask.shape[1]), 1)
   rewards = jax.vmap(lambda at, x: jnp.zeros_like(x).at[at].add(x))(head, rewards)
-  result = gae(algorithm, batch, rewards, first)
+  result = gae(algo, batch, rewards, first)
   return result._replace(advantages=jnp.take_along_axis(result.advantages, head, 1))
 
 
-def _returns(algorithm: Algorithm, rewards: jax.Array, mask: jax.Array) -> jax.Array:
+def _returns(algo: Algorithm, rewards: jax.Array, mask: jax.Array) -> jax.Array:
   """The discounted sum of rewards from each unmasked position on."""
   no_critic = jnp.zeros_like(rewards)
-  return advantages.gae(rewards, no_critic, mask, gamma=algorithm.gamma, lam=1.0)[0]
+  return advantages.gae(rewards, no_critic, mask, gamma=algo.gamma, lam=1.0)[0]
 
 
 ESTIMATORS: dict[str, Estimator] = {

@@ -1,19 +1,7 @@
-"""What a step's update did with each token, for people to read.
+"""A record of what a step's update did with each token, for the report.
 
-A trace is a dict of `[R, T]` arrays, each 0 at a token that was not trained on:
-
-- `trained`: bool, whether the token was in the loss. A sampled one is not if
-  `algo.keep` dropped its episode, or if that episode does not count.
-- `advantage`: as the loss got it.
-- `ratio`, `clipped`: the probability ratio that the loss used, and whether a clip acted
-  on it, in the last epoch. With a correction, `importance_weight` is there too.
-- `weight`, `loss`: the token's weight in the logged loss, and its term of that loss.
-  Like it, they are means over the step's updates. The terms of a batch add up to it,
-  but for those of replayed groups.
-- `penalty/NAME`: what the learner added to the rewards before it gave credit. `kl` is
-  the token's own, and the others are those of its turn.
-
-A token from search is imitated, so it has a weight and a loss, but no ratio.
+A trace is a dict of `[R, T]` arrays, each 0 at a token that was not trained on.
+docs/how_to/report.md says what each holds.
 """
 
 import jax

@@ -7,9 +7,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from arl_jax.config.root import Config
+from arl_jax.errors import UsageError
 from arl_jax.learn.forward import Loss, PackedForward
 from arl_jax.learn.initial import StateLayout
 from arl_jax.learn.loader import ModelLoader
@@ -25,10 +27,7 @@ class Trainer(abc.ABC):
   """Training as pure functions of a `TrainState`, for `jit`, `scan` and `vmap`.
 
   A subclass says where a step's rows come from, and what their loss is.
-
-  Attributes:
-    policy: The agent.
-    layout: The state's shapes and shardings.
+  `layout` has the state's shapes and shardings.
   """
 
   def __init__(
@@ -42,9 +41,7 @@ class Trainer(abc.ABC):
     self.policy, self._algorithm = loader.policy, config.algo
     self._optimizer, tokens = Optimizer(config.optim), config.train.microbatch_tokens
     self._forward = PackedForward(self.policy, tokens, together, config.seeds > 1)
-    self.layout = StateLayout(
-      loader, aux_loaders, config.algo, self._optimizer, self._carried
-    )
+    self.layout = StateLayout(config, loader, aux_loaders, self._carried)
 
   def init(self, key: jax.Array) -> TrainState:
     """The state before the first step, laid out on the mesh."""
@@ -55,22 +52,28 @@ class Trainer(abc.ABC):
     return self.advance(state, *inputs)[:2]
 
   def inputs(self, step: int, seed: int) -> tuple[Any, ...]:
-    """What the host gives the step that follows `step` others."""
+    """The host's inputs to the next step, when `step` steps are done."""
     return ()
 
   def feed(self, state: TrainState) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
-    """Inputs that depend on the state, in place of `inputs`, with metrics of theirs."""
+    """In place of `inputs`: inputs that depend on the state, and the host's metrics."""
     return None
 
   def close(self) -> None:  # noqa: B027
     """Ends any processes that `feed` started."""
 
   def notes(self) -> list[str]:
-    """What else people should know before it starts."""
+    """Further lines to print before training starts."""
     return []
 
-  def check_resumed(self, state: TrainState) -> None:  # noqa: B027
-    """Refuses a restored state that training cannot go on from."""
+  def check_resumed(self, state: TrainState) -> None:
+    """Refuses a restored state that was trained on other tasks or examples."""
+    for name, fingerprint in self._fingerprints().items():
+      if np.any(np.asarray(state.carried[name]) != fingerprint):
+        raise UsageError(
+          f"The {name} are not those that this run began with. Put the old ones back, "
+          "or start a new run from this one, by giving its folder as --model.name."
+        )
 
   @abc.abstractmethod
   def advance(
@@ -80,11 +83,15 @@ class Trainer(abc.ABC):
 
   @abc.abstractmethod
   def describe(self) -> str:
-    """What a step takes in, for people."""
+    """The size of a step, as a phrase for the start-up message."""
 
-  @abc.abstractmethod
+  def _fingerprints(self) -> dict[str, int]:
+    """A hash of the tasks or the examples, under that name, if there is a fixed set."""
+    return {}
+
   def _carried(self) -> dict[str, Any]:
     """The first value of `TrainState.carried`."""
+    return {name: jnp.uint32(x) for name, x in self._fingerprints().items()}
 
   def _reference(
     self, state: TrainState, prefixes: Prefixes, tokens: Tokens
@@ -98,28 +105,19 @@ class Trainer(abc.ABC):
   def _update(
     self, state: TrainState, loss: Loss, batch: tuple[Prefixes, Tokens, Any]
   ) -> tuple[TrainState, Metrics, dict[str, Any]]:
-    """One optimizer update, unless no token is trained on.
-
-    Returns:
-      The state, the update's metrics, and the sums from the loss.
-    """
+    """One optimizer update, unless no token is trained on. Also the loss's sums."""
 
     def like_params(tree: Params) -> Params:
       return jax.lax.with_sharding_constraint(tree, self.layout.shardings.params)
 
+    zeros = like_params(optax.tree.zeros_like(state.params))
+    complete = functools.partial(merge, state.frozen)
     (value, sums), grads = self._forward.gradient(
-      loss,
-      functools.partial(merge, state.frozen),
-      state.params,
-      like_params(optax.tree.zeros_like(state.params)),
-      batch,
+      loss, complete, state.params, zeros, batch
     )
+    grads, trains = like_params(grads), batch[1].chosen.any()
     params, opt_state, norm = self._optimizer.apply(
-      state.params,
-      state.opt_state,
-      like_params(grads),
-      state.step,
-      batch[1].chosen.any(),
+      state.params, state.opt_state, grads, state.step, trains
     )
     skipped = state.skipped + ~jnp.isfinite(norm)
     state = state.replace(params=params, opt_state=opt_state, skipped=skipped)

@@ -17,12 +17,7 @@ from arl_jax.rollout.base import Snapshot
 from arl_jax.rollout.blank import Shape, blank
 from arl_jax.rollout.buffer import Transition
 from arl_jax.rollout.layout import Layout
-from arl_jax.sampling.decoding import (
-  DecodeState,
-  TokenBuffer,
-  open_decode_state,
-  tokens_of,
-)
+from arl_jax.sampling.decoding import DecodeState, TokenBuffer, open_rows, tokens_of
 from arl_jax.sampling.generation import GenerateInputs, Generation, generate
 from arl_jax.sampling.keys import CHANCE, SAMPLING, fold
 from arl_jax.sampling.policy import Policy
@@ -78,15 +73,14 @@ class ActorState(NamedTuple):
     return jax.vmap(hashing.of_tree)(_worlds(self.env))
 
 
-class Actor:
-  """Plays plain turns: the policy generates a reply, and the environment answers.
+Turned = tuple[ActorState, Transition]
 
-  Attributes:
-    env_state: The shapes of one episode's `EnvState`.
-  """
+
+class Actor:
+  """Plays plain turns: the policy generates a reply, and the environment answers."""
 
   def __init__(self, policy: Policy, layout: Layout, hooks: Sequence[Any] = ()):
-    """`hooks` are `InputHook`s."""
+    """`hooks` are `InputHook`s. `env_state` has the shapes of one `EnvState`."""
     self.policy, self.layout, self.env, self._hooks = policy, layout, layout.env, hooks
     self.env_state, self._info = jax.eval_shape(self._try_env)
 
@@ -95,17 +89,14 @@ class Actor:
     policy, weights = self.policy, self.policy.cast(snapshot.weights)
     zeros = jnp.zeros(len(start.opening), jnp.int32)
     each, size = len(zeros) // len(start.prefixes.length), self.layout.buffer_size
-    decode = open_decode_state(policy, weights, start.prefixes, each, size)
-    params = ActorParams(
-      policy.for_decoding(weights), decode.prefixes, snapshot.step, start
-    )
-    carried = {x.name: x.init(len(zeros)) for x in self._hooks}
+    decode = open_rows(policy, weights, start.prefixes, each, size)
+    weights = policy.for_decoding(weights)
+    params = ActorParams(weights, decode.prefixes, snapshot.step, start)
+    carried = {type(x).__name__: x.init(len(zeros)) for x in self._hooks}
     decode = decode.replace(prefixes=None)
     return params, ActorState(start.env, start.opening, decode, zeros, zeros, carried)
 
-  def step(
-    self, params: Any, state: ActorState, keys: jax.Array
-  ) -> tuple[ActorState, Transition]:
+  def step(self, params: Any, state: ActorState, keys: jax.Array) -> Turned:
     """One turn of each running episode. `keys` has each episode's own."""
     state, inputs = self.prepare(params, state, keys)
     state, generation = self.generate(params, state, inputs)
@@ -120,9 +111,8 @@ class Actor:
     layout, info = self.layout, self._info
     shape = Shape(layout.binding.prefix_size, layout.row_size, layout.contexts)
     rewards = [*info["rewards"], *["token_cost"] * bool(self.env.token_cost)]
-    return blank(
-      self.policy, groups, size, shape, self.env.max_turns, rewards, info["costs"]
-    )
+    turns, costs = self.env.max_turns, info["costs"]
+    return blank(self.policy, groups, size, shape, turns, rewards, costs)
 
   def prepare(
     self, params: ActorParams, state: ActorState, keys: jax.Array
@@ -167,21 +157,16 @@ class Actor:
 
   def step_env(
     self, env_params: Any, state: ActorState, generation: Generation, keys: jax.Array
-  ) -> tuple[ActorState, Transition]:
+  ) -> Turned:
     """Gives the replies' commands to the environments."""
     env, command = self.env, generation.command
     ending = jnp.where(generation.cut, Ending.TOKEN_LIMIT, state.env.ending)
-    observation, after, _, _, info = jax.vmap(env.step_env, (0, 0, 0, None))(
-      fold(fold(keys, CHANCE), state.env.time),
-      state.env.replace(ending=ending),
-      command,
-      env_params,
-    )
-    played, rewards, costs = (
-      state.running & ~generation.cut,
-      info["rewards"],
-      info["costs"],
-    )
+    inputs = fold(fold(keys, CHANCE), state.env.time), state.env.replace(ending=ending)
+    step_env = jax.vmap(env.step_env, (0, 0, 0, None))
+    observation, after, *_, info = step_env(*inputs, command, env_params)
+    played = state.running & ~generation.cut
+    rewards = info["rewards"]
+    costs = info["costs"]
     if env.token_cost:  # An environment cannot count tokens.
       rewards = rewards | {"token_cost": -env.token_cost * generation.chosen}
     exhausted = played & generation.exhausted
@@ -189,15 +174,8 @@ class Actor:
     answer = jax.vmap(hashing.of_tree)(jax.vmap(env.script.grammar.plain)(command))
     for name in costs.keys() & env.call_costs:
       answer *= costs[name] == 0
-    transition = Transition(
-      state.running,
-      played,
-      outcome,
-      answer,
-      generation.bootstrap,
-      state.row,
-      state.decode.buffer,
-    )
+    row = generation.bootstrap, state.row, state.decode.buffer
+    transition = Transition(state.running, played, outcome, answer, *row)
     return state._replace(env=after, observation=observation), transition
 
   def _legal(self, states: EnvState, env_params: Any) -> jax.Array | None:
@@ -220,11 +198,6 @@ class Actor:
 
 
 def _worlds(tree: Any) -> Any:
-  """The tree with each `EnvState` replaced by its world. Wrappers nest such states."""
-
-  def is_state(x: Any) -> bool:
-    return isinstance(x, EnvState)
-
-  return jax.tree.map(
-    lambda x: _worlds(x.world) if is_state(x) else x, tree, is_leaf=is_state
-  )
+  """The leaves, with each `EnvState` replaced by its world. Wrappers nest states."""
+  leaves = jax.tree.leaves(tree, is_leaf=lambda x: isinstance(x, EnvState))
+  return [_worlds(x.world) if isinstance(x, EnvState) else x for x in leaves]

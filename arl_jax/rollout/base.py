@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Mapping
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import jax
 
@@ -12,15 +12,12 @@ from arl_jax.sampling.policy import Policy
 from arl_jax.trajectory import Trajectory
 
 
-class Snapshot(Protocol):
-  """What a rollout reads of a `TrainState`."""
+class Snapshot(NamedTuple):
+  """What a rollout needs of a `TrainState`. `step` is the policy's version."""
 
-  @property
-  def weights(self) -> Params: ...
-  @property
-  def aux_models(self) -> Mapping[str, Params]: ...
-  @property
-  def step(self) -> Any: ...
+  weights: Params
+  aux_models: Mapping[str, Params]
+  step: Any
 
 
 class BatchSpec(NamedTuple):

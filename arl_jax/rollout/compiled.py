@@ -1,6 +1,5 @@
 """Plays a batch of episodes of a compiled environment, with no host in the loop."""
 
-import dataclasses
 from typing import Any
 
 import jax
@@ -14,7 +13,7 @@ from arl_jax.rollout.base import BatchSpec, Rollout, Snapshot, Tasks
 from arl_jax.rollout.buffer import TrajectoryBuffer
 from arl_jax.sampling.decoding import padding
 from arl_jax.sampling.keys import BEGIN, fold, of_batch
-from arl_jax.trajectory import Ending, Episodes, Prefixes, Trajectory
+from arl_jax.trajectory import Ending, Episodes, Prefixes, Trajectory, edited
 
 Reset = tuple[jax.Array, EnvState]
 """What `reset_env` gives for each group: the task's phrase ids, and the state."""
@@ -69,24 +68,17 @@ class CompiledRollout(Rollout):
     return jax.vmap(reset)(tasks.seed, tasks.difficulty)
 
   def _turns(
-    self,
-    snapshot: Snapshot,
-    tasks: Tasks,
-    reset: Reset,
-    keys: jax.Array,
-    env_params: Any,
+    self, snapshot: Snapshot, tasks: Tasks, reset: Reset, keys: Any, env_params: Any
   ) -> tuple[Trajectory, EnvState]:
     """Plays a group from each reset state. Also returns the episodes' last states."""
     actor, env, layout, size = self.actor, self.env, self.layout, self.config.group_size
     prefixes = Prefixes(*jax.vmap(self.binding.prefix)(reset[0]))
     tasks, states = jax.tree.map(lambda x: jnp.repeat(x, size, 0), (tasks, reset[1]))
     states = sharding.constrain(self.policy.mesh, states, "batch")
-    opening, states = jax.vmap(env.begin_env, (0, 0, None))(
-      fold(keys, BEGIN), states, env_params
-    )
-    params, state = actor.reset(
-      snapshot, Start(prefixes, states, opening, env_params, tasks.given)
-    )
+    begin = jax.vmap(env.begin_env, (0, 0, None))
+    opening, states = begin(fold(keys, BEGIN), states, env_params)
+    start = Start(prefixes, states, opening, env_params, tasks.given)
+    params, state = actor.reset(snapshot, start)
 
     def turn(carry: Any) -> Any:
       state, transition = actor.step(params, carry[0], keys)
@@ -101,21 +93,19 @@ class CompiledRollout(Rollout):
 
     last, member = state.env, jax.vmap(env.member)(state.env)
     won = jax.vmap(env.winners)(last.world).reshape(len(keys), -1).any(1)
+    lost = (last.ending == Ending.SUCCESS) & ~won
+    levels = tasks.difficulty.reshape(len(keys), -1)
     episodes = Episodes(
       group=blank.episodes.group,
       task=last.task,
       task_seed=tasks.seed,
       seed=jax.random.key_data(keys),
       turns=buffer.played,
-      ending=jnp.where(
-        (last.ending == Ending.SUCCESS) & ~won, Ending.FAILURE, last.ending
-      ),
-      difficulty=tasks.difficulty[jnp.arange(len(keys)), member]
-      if env.members
-      else tasks.difficulty,
+      ending=jnp.where(lost, Ending.FAILURE, last.ending),
+      difficulty=levels[jnp.arange(len(keys)), member if env.members else 0],
       member=member,
       answer=buffer.answer,
-      given=tasks.given | ({"levels": tasks.difficulty} if env.members else {}) or None,
+      given=tasks.given | ({"levels": levels} if env.members else {}) or None,
     )
     played = Trajectory(prefixes, buffer.trimmed(blank.rows), buffer.turns, episodes)
     return actor.finish(state, played), last
@@ -129,8 +119,5 @@ def _numbered(trajectory: Trajectory) -> Trajectory:
     return jnp.arange(len(owned)) // (len(owned) // count)
 
   group = owners(episodes.group, len(trajectory.prefixes.length))
-  return dataclasses.replace(
-    trajectory,
-    rows=dataclasses.replace(rows, episode=owners(rows.length, len(group))),
-    episodes=dataclasses.replace(episodes, group=group),
-  )
+  trajectory = edited(trajectory, "rows", episode=owners(rows.length, len(group)))
+  return edited(trajectory, "episodes", group=group)

@@ -1,4 +1,4 @@
-"""One hosted episode, as the host keeps track of it from turn to turn."""
+"""The host's record of one hosted episode, from turn to turn."""
 
 from typing import Any, NamedTuple
 
@@ -28,7 +28,7 @@ _ENDINGS = {
 }
 
 
-class Rules(NamedTuple):
+class EpisodeConfig(NamedTuple):
   """What all episodes of a rollout share. `size` is the most tokens in a context."""
 
   policy: Policy
@@ -54,11 +54,11 @@ class Episode:
     ending: `RUNNING` while there is a turn to play.
     fault: What ended it, if that was no rule of the environment.
     first: The tokens of the first message, with all that comes before it.
-    unread: The tokens that the next turn begins with. In both, -1 - i stands for the
+    pending: The tokens that the next turn begins with. In both, -1 - i stands for the
       position of an image that holds `pixels[i]`.
     pixels: The images' bytes, as they are split over positions.
     asked: Whether the next turn asks for a thought.
-    fresh: Whether they begin a fresh context.
+    fresh: Whether those tokens begin a new context.
     legal: The next turn's commands by their tokens; empty if any text will do.
     reply: The tokens of the last action.
     length: The tokens in the present row.
@@ -67,12 +67,12 @@ class Episode:
     bootstrap: The critic's estimate, if the token limit cut it short.
   """
 
-  def __init__(self, rules: Rules, answer: Seen | Fault | None):
+  def __init__(self, rules: EpisodeConfig, answer: Seen | Fault | None):
     """Begins with the answer to a reset. With none it only fills a place."""
     self._rules, self.ending = rules, Ending.FAILURE
     self.fault: Fault | None = None
     self.first: list[int] = []
-    self.unread: list[int] = []
+    self.pending: list[int] = []
     self.reply: list[int] = []
     self.legal: dict[tuple[int, ...], str] = {}
     self.pixels: list[np.ndarray] = []
@@ -98,16 +98,16 @@ class Episode:
   @property
   def needs(self) -> int:
     """The most tokens that the row can have after the next turn."""
-    return self.length + len(self.unread) + self._longest_action
+    return self.length + len(self.pending) + self._longest_action
 
   def share(self, count: int) -> None:
     """Leaves so many of its first tokens to the group's prefix."""
-    self._shared, self.unread = count, self.first[count:]
+    self._shared, self.pending = count, self.first[count:]
 
-  def spoke(self, written: TurnResult) -> str | None:
-    """Takes its row's part of a turn. Returns the command, unless it was cut."""
-    start, self.length = self.length + len(self.unread), int(written.length)
-    self.fresh, self.unread = False, []
+  def add_reply(self, written: TurnResult) -> str | None:
+    """Records its row's part of a turn. Returns the command, unless it was cut."""
+    start, self.length = self.length + len(self.pending), int(written.length)
+    self.fresh, self.pending = False, []
     if written.cut:
       self.ending, self.bootstrap = Ending.TOKEN_LIMIT, float(written.bootstrap)
       return None
@@ -122,8 +122,8 @@ class Episode:
       text = text.partition(marker)[0]
     return text.removeprefix(actions.chat.reply_lead)
 
-  def heard(self, answer: Seen | Fault) -> None:
-    """Takes the environment's answer to the command."""
+  def add_observation(self, answer: Seen | Fault) -> None:
+    """Records the environment's answer to the command."""
     if isinstance(answer, Seen):
       seen = answer
     else:
@@ -141,14 +141,14 @@ class Episode:
       self._offer(seen)
       image, action = self._placed(seen.image), self._longest_action
       room = self._window.room(self.reply + image, action)
-      self.unread = self._rules.framing.later(
+      self.pending = self._rules.framing.later(
         seen.text, self._tools, seen.from_tool, room, image
       )
-      if kept := self._window.advance(self.reply, self.unread, action, seen.closes):
-        self.fresh, self.unread = True, self.first[self._shared :] + kept
+      if kept := self._window.advance(self.reply, self.pending, action, seen.closes):
+        self.fresh, self.pending = True, self.first[self._shared :] + kept
 
   def finish_row(self, tokens: Tokens, row: int) -> None:
-    """Keeps its row of the sampler's record, which may then be written over."""
+    """Copies its row of the sampler's buffer, which may then be written over."""
     length, self.length = min(self.length, self.limit), 0
     self.rows.append(jax.tree.map(lambda x: x[row, :length].copy(), tokens))
 

@@ -6,8 +6,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from arl_jax.config.root import Config
 from arl_jax.rollout.actor import Actor, ActorParams, ActorState, Start
 from arl_jax.rollout.base import Snapshot
+from arl_jax.rollout.layout import Layout
 from arl_jax.sampling.decoding import KVCache, TokenBuffer, padding, tokens_of
 from arl_jax.sampling.generation import GenerateInputs
 from arl_jax.sampling.policy import Policy
@@ -20,10 +22,11 @@ class InputHook(abc.ABC):
   Called twice before one turn, it must have the effect of one call.
   """
 
-  name: str
+  def __init__(self, config: Config, policy: Policy, layout: Layout):
+    self.config, self.policy, self.layout, self.env = config, policy, layout, layout.env
 
   def init(self, count: int) -> Any:
-    """The first value of `ActorState.carried[name]`, for so many episodes."""
+    """The first value of its entry in `ActorState.carried`, for so many episodes."""
     return None
 
   @abc.abstractmethod
@@ -31,6 +34,22 @@ class InputHook(abc.ABC):
     self, params: ActorParams, state: ActorState, inputs: GenerateInputs
   ) -> tuple[ActorState, GenerateInputs]:
     """The state and the inputs that the turn starts from."""
+
+  def repeated(self, ids: list[int], rows: int, source: Source) -> Tokens:
+    """The same ids in each of so many rows."""
+    return tokens_of(self.policy, jnp.tile(jnp.array(ids, int), (rows, 1)), source)
+
+  def inserted(self, inputs: GenerateInputs, *parts: Any) -> GenerateInputs:
+    """Inserts parts, each tokens and a count, before the observation's last tokens."""
+    message, close = inputs.observation, self.layout.binding.close
+    rows, size = message.tokens.ids.shape
+    size += sum(tokens.ids.shape[1] for tokens, _ in parts)
+    body = (message.tokens, message.length - len(close))
+    end = self.repeated(close, rows, Source.OBSERVATION)
+    buffer = TokenBuffer(padding(self.policy, rows, size), jnp.zeros(rows, jnp.int32))
+    for tokens, count in [body, *parts, (end, len(close))]:
+      buffer = buffer.append(tokens, jnp.broadcast_to(count, rows))
+    return inputs._replace(observation=buffer)
 
 
 class ActorWrapper(Actor):
@@ -70,26 +89,3 @@ def only(state: ActorState, going: jax.Array) -> ActorState:
   """The state with every episode stopped but the `[N]` marked ones."""
   ending = jnp.where(state.running & ~going, Ending.TIMEOUT, state.env.ending)
   return state._replace(env=state.env.replace(ending=ending))
-
-
-def repeated(
-  policy: Policy, ids: list[int], rows: int, source: Source = Source.OBSERVATION
-) -> Tokens:
-  """The same ids in each of so many rows."""
-  return tokens_of(policy, jnp.tile(jnp.array(ids, jnp.int32), (rows, 1)), source)
-
-
-def inserted(
-  policy: Policy, message: TokenBuffer, close: list[int], *parts: tuple[Tokens, Any]
-) -> TokenBuffer:
-  """A message with parts, each tokens and a count, before the `close` that ends it."""
-  rows, size = message.tokens.ids.shape
-  size += sum(tokens.ids.shape[1] for tokens, _ in parts)
-  body, end = (
-    (message.tokens, message.length - len(close)),
-    repeated(policy, close, rows),
-  )
-  buffer = TokenBuffer(padding(policy, rows, size), jnp.zeros(rows, jnp.int32))
-  for tokens, count in [body, *parts, (end, len(close))]:
-    buffer = buffer.append(tokens, jnp.broadcast_to(count, rows))
-  return buffer

@@ -1,7 +1,7 @@
 """Plays a batch of episodes of a Python environment, with the turn on the device.
 
-A batch is a generator that pauses whenever its environments are at work. Taking turns
-between several keeps the device busy, in an order that is the same on every host and in
+While one batch waits for its environments, the device samples another. Each batch is a
+Python generator, and they take turns in an order that is the same on every host and in
 every run.
 """
 
@@ -17,7 +17,7 @@ import numpy as np
 from absl import logging
 
 from arl_jax import sharding
-from arl_jax._utils.strings import shared_start
+from arl_jax._utils.strings import common_prefix
 from arl_jax.config.env import RewardConfig
 from arl_jax.config.rollout import RolloutConfig
 from arl_jax.data import order
@@ -29,7 +29,7 @@ from arl_jax.hosted.workers import Recipe, Workers
 from arl_jax.rollout import hosts, tables
 from arl_jax.rollout.base import BatchSpec, Rollout, Snapshot, Tasks, Windowing
 from arl_jax.rollout.blank import Shape, blank
-from arl_jax.rollout.episode import FAULTS, TOO_LONG, Episode, Rules
+from arl_jax.rollout.episode import FAULTS, TOO_LONG, Episode, EpisodeConfig
 from arl_jax.sampling import keys as batch_keys
 from arl_jax.sampling import vectors
 from arl_jax.sampling.policy import Policy
@@ -40,13 +40,13 @@ from arl_jax.text.framing import Framing
 from arl_jax.trajectory import Prefixes, Trajectory
 
 T = TypeVar("T")
-Pausing = Generator[None, None, T]
+Resumable = Generator[None, None, T]
 
 _LOST_BATCHES = 3  # So many in a row with no episode to learn from stop the run.
 
 
 class EnvBundle(NamedTuple):
-  """A hosted environment, with all that a run adds to it."""
+  """A hosted environment, with its workers' recipe, its tasks and reward weights."""
 
   env: HostedEnv
   recipe: Recipe
@@ -90,7 +90,9 @@ class HostedRollout(Rollout):
     self.sampler = Sampler(policy)
     actions = policy.actions
     framing = Framing(actions.chat, actions.config.note, config.observation_tokens)
-    self._rules = Rules(policy, framing, config, self.longest, env.max_turns, windowing)
+    self._rules = EpisodeConfig(
+      policy, framing, config, self.longest, env.max_turns, windowing
+    )
     forgets = windowing.turns or env.env.closes_contexts
     contexts = env.max_turns if forgets else min(config.contexts, env.max_turns)
     self._most = Shape(self.longest, self.longest, contexts)
@@ -121,16 +123,15 @@ class HostedRollout(Rollout):
 
   def start(
     self, snapshot: Snapshot, tasks: Tasks, spec: BatchSpec, pool: int = 0
-  ) -> Pausing[HostedBatch]:
+  ) -> Resumable[HostedBatch]:
     """Copies the weights, and returns a generator that plays the batch with the copy.
 
     There may be tasks for only the first few groups. Batches that are in play at the
     same time need different `pool`s of worker processes.
     """
     weights = self.sampler.weights(snapshot.weights, int(snapshot.step))
-    return self._batch(
-      weights, np.asarray(tasks.seed)[:, 0].tolist(), spec, self.pools[pool]
-    )
+    chosen = np.asarray(tasks.seed)[:, 0].tolist()
+    return self._batch(weights, chosen, spec, self.pools[pool])
 
   def close(self) -> None:
     for workers in self.pools:
@@ -138,7 +139,7 @@ class HostedRollout(Rollout):
 
   def _batch(
     self, weights: Weights, chosen: Sequence[int], spec: BatchSpec, workers: Workers
-  ) -> Pausing[HostedBatch]:
+  ) -> Resumable[HostedBatch]:
     config, taskset, test = self.config, self.env.tasks, spec.test
     tasks = [(taskset.test if test else taskset.train)[i] for i in chosen]
     keys, chance = jax.device_get(self._keys(spec.key, spec.first))
@@ -146,7 +147,7 @@ class HostedRollout(Rollout):
     parts = range(0, config.groups, self._part)
     played: dict[int, tuple[list[list[int]], list[Episode]]] = {}
 
-    def lane(number: int) -> Pausing[None]:
+    def lane(number: int) -> Resumable[None]:
       for first in parts[number :: self._lanes]:
         played[first] = yield from self._play(job, number, first)
 
@@ -183,7 +184,7 @@ class HostedRollout(Rollout):
 
   def _play(
     self, job: _Job, lane: int, first: int
-  ) -> Pausing[tuple[list[list[int]], list[Episode]]]:
+  ) -> Resumable[tuple[list[list[int]], list[Episode]]]:
     """The prefixes and the episodes of a few groups, from group `first` on."""
     size, sampler = self.config.group_size, self.sampler
     places = range(first * size, (first + self._part) * size)
@@ -215,19 +216,19 @@ class HostedRollout(Rollout):
       orders = self._request(episodes, job.keys[places.start : places.stop], turn)
       room = max(episodes[row].needs for row in active)
       context, written = sampler.turn(job.weights, context, orders, room)
-      said = {
-        row: episodes[row].spoke(TurnResult(*(x[row] for x in written)))
+      commands = {
+        row: episodes[row].add_reply(TurnResult(*(x[row] for x in written)))
         for row in active
       }
-      answers = yield from ask({row: x for row, x in said.items() if x is not None})
+      answers = yield from ask({row: x for row, x in commands.items() if x is not None})
       for row, answer in answers.items():
-        episodes[row].heard(answer)
+        episodes[row].add_observation(answer)
     finish(begun)
     return prefixes, episodes
 
   def _ask(
     self, workers: Workers, lane: int, rows: int, requests: Mapping[int, Reset | str]
-  ) -> Pausing[dict[int, Seen | Fault]]:
+  ) -> Resumable[dict[int, Seen | Fault]]:
     """Sends this host's requests, pauses, and returns the answers of all hosts."""
     own = {(lane, row): x for row, x in requests.items() if hosts.owns(row, rows)}
     workers.send(own)
@@ -246,8 +247,8 @@ class HostedRollout(Rollout):
     if isinstance(actions, TrieActions):
       tries = [actions.trie(x.legal if x.running else ()) for x in episodes]
       trie = jax.tree.map(lambda *x: np.stack(x), *tries)
-    unread = [x.unread for x in episodes]
-    ids, lengths = _padded(unread, max(map(len, unread)))
+    pending = [x.pending for x in episodes]
+    ids, lengths = _padded(pending, max(map(len, pending)))
     pixels = vectors.blank(self.policy, ids.shape, np).get("pixels")
     for row, place in zip(*np.nonzero(ids < 0), strict=True):
       pixels[row, place] = episodes[row].pixels[-1 - ids[row, place]]
@@ -290,14 +291,14 @@ class HostedRollout(Rollout):
     return {kind: counts[kind] for kind in FAULTS}
 
 
-def interleaved(generators: Iterable[Pausing[Any]]) -> Pausing[None]:
+def interleaved(generators: Iterable[Resumable[Any]]) -> Resumable[None]:
   """Lets each go on in turn, and pauses after each round, until all have ended."""
   going = list(generators)
   while going := [x for x in going if next(x, True) is None]:
     yield
 
 
-def finished(generator: Pausing[T]) -> T:
+def finished(generator: Resumable[T]) -> T:
   """What a generator returns, once it has run to its end."""
   while True:
     try:
@@ -309,7 +310,7 @@ def finished(generator: Pausing[T]) -> T:
 def _share(group: Sequence[Episode]) -> list[int]:
   """The tokens that a group begins with. A row keeps at least one of its own."""
   playing = [x for x in group if x.running]
-  prefix = shared_start([x.first[:-1] for x in playing] or [[]])
+  prefix = common_prefix([x.first[:-1] for x in playing] or [[]])
   prefix = [*itertools.takewhile(lambda token: token >= 0, prefix)]  # Up to an image.
   for episode in playing:
     episode.share(len(prefix))

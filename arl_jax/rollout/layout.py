@@ -38,10 +38,8 @@ class Layout:
     turns = min(windowing.turns or part, part)
     self.contexts = env.contexts * -(-part // turns)
     kept = windowing.kept * (self.contexts > 1)
-    opening, observed = (
-      binding.opening_size + inserted,
-      binding.observation_size + inserted,
-    )
+    opening = binding.opening_size + inserted
+    observed = binding.observation_size + inserted
     first, later = opening + actions.longest, observed + actions.longest
     longest = first + (min(kept + turns, env.max_turns) - 1) * later + windowing.extra
     config.context_within(policy.model.max_positions)

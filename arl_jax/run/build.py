@@ -22,7 +22,6 @@ from arl_jax.config.features import CurriculumConfig
 from arl_jax.config.root import Config
 from arl_jax.errors import UsageError
 from arl_jax.learn import estimators, temporal
-from arl_jax.learn.forward import PackedForward
 from arl_jax.learn.hook_runner import Hooks
 from arl_jax.learn.hooks import StepHook
 from arl_jax.learn.hosted import HostedTrainer
@@ -60,24 +59,13 @@ def assemble(config: Config, saved: pathlib.Path | None) -> tuple[Any, Parts]:
     return offline.assemble(config, saved, environment)
   parts = open_parts(config, environment(config), saved)
   play = rollout(config, parts)
-  conflicts.check_batch(
-    config,
-    sharding.shards(play.policy.mesh, "batch"),
-    jax.eval_shape(play.blank).turns.rewards,
-  )
-  hooks = Hooks(
-    [*rollout_hooks(config, play, parts.aux_loaders), *_update_hooks(config, parts)]
-  )
+  rewards = jax.eval_shape(play.blank).turns.rewards
+  conflicts.check_batch(config, sharding.shards(play.policy.mesh, "batch"), rewards)
+  _, loader, others = parts
+  hooks = Hooks([*rollout_hooks(config, play, others), *_update_hooks(config, parts)])
   kind = RLTrainer if play.jittable else HostedTrainer
-  trainer = kind(
-    config,
-    play,
-    parts.loader,
-    parts.aux_loaders,
-    hooks,
-    estimator(config.algo),
-    _collector(config, play),
-  )
+  seams = hooks, estimator(config.algo), _collector(config, play)
+  trainer = kind(config, play, loader, others, *seams)
   if config.train.hooks or ":" in config.algo.estimator + config.algo.loss:
 
     def try_update(state: Any) -> None:
@@ -98,7 +86,8 @@ def environment(config: Config, *, training: bool = True) -> EnvSetup:
   env = envs.make(config.env.name, **config.env.options)
   conflicts.check(config, env, training)
   if env.hosted:
-    return HostedSetup(config, env, [*_hosted_wrappers(config)], training)
+    wrappers = [functools.partial(x, settings=y) for x, y in _hosted_wrappers(config)]
+    return HostedSetup(config, env, wrappers, training)
   wrap = functools.partial(_wrapped, config, training)
   return CompiledSetup(config, env.map(wrap) if env.members else wrap(env), training)
 
@@ -124,15 +113,11 @@ def _wrapped(config: Config, training: bool, env: envs.TextEnv) -> envs.TextEnv:
 
 def _hosted_wrappers(config: Config) -> Iterator[Any]:
   if config.memory.slots:
-    yield functools.partial(
-      _feature("memory.hosted_store").Stored, settings=config.memory
-    )
+    yield _feature("memory.hosted_store").Stored, config.memory
   if config.reflection.attempts > 1:
-    yield functools.partial(
-      _feature("reflection.hosted").Attempts, settings=config.reflection
-    )
+    yield _feature("reflection.hosted").Attempts, config.reflection
   if config.vision.size:
-    yield functools.partial(_feature("vision.hosted").Resized, settings=config.vision)
+    yield _feature("vision.hosted").Resized, config.vision
 
 
 def rollout(config: Config, parts: Parts, *, training: bool = True) -> Rollout:
@@ -144,9 +129,7 @@ def rollout(config: Config, parts: Parts, *, training: bool = True) -> Rollout:
     opponent = parts.aux_loaders["opponent"].policy if config.opponent.model else None
     simulator = actor = plain_actor(config, env, policy, opponent)
     if config.search.simulations:
-      actor = _feature("search.planner").Search(
-        actor, config.search, config.rollout.group_size
-      )
+      actor = _feature("search.planner").Search(actor, config)
     if config.algo.forks and training:
       actor = _feature("forks").Forks(actor, simulator, config.algo.forks)
     play = compiled_rollout(config, actor, training)
@@ -166,20 +149,15 @@ def windowing(config: Config) -> Windowing:
 
 
 def plain_actor(
-  config: Config,
-  env: envs.TextEnv,
-  policy: Policy,
-  opponent: Policy | None,
-  *more: InputHook,
+  config: Config, env: Any, policy: Policy, opponent: Any, *kinds: type[InputHook]
 ) -> Actor:
   """Plays the turns of every seat, and looks no turn ahead."""
-  layout, hooks = Layout(policy, env, config.rollout, windowing(config)), [*more]
+  layout = Layout(policy, env, config.rollout, windowing(config))
   if config.vision.size:
-    hooks.append(_feature("vision.images").Images(policy, layout))
+    kinds += (_feature("vision.images").Images,)
   if layout.contexts > 1:
-    hooks.append(
-      _feature("memory.forgetting").Forgetting(policy, layout, config.memory)
-    )
+    kinds += (_feature("memory.forgetting").Forgetting,)
+  hooks = [kind(config, policy, layout) for kind in kinds]
   actor = Actor(policy, layout, hooks)
   if env.seats:
     other = opponent and Actor(opponent, layout, hooks)
@@ -190,10 +168,7 @@ def plain_actor(
 def compiled_rollout(config: Config, actor: Actor, training: bool) -> CompiledRollout:
   """Plays batches with an actor."""
   if config.self_training.propose and training:
-    novelty = config.self_training.novelty
-    return _feature("self_training.proposals").ProposingRollout(
-      actor, config.rollout, novelty
-    )
+    return _feature("self_training.proposals").ProposingRollout(actor, config)
   if config.memory.lasting:
     return _feature("memory.lasting").LastingRollout(actor, config.rollout)
   return CompiledRollout(actor, config.rollout)
@@ -210,7 +185,8 @@ def rollout_hooks(
   if config.self_training.vote and training:
     yield _feature("self_training.voting").Voting(config)
   elif config.algo.env_coef != 1 or models.keys() & REWARD_MODELS:
-    yield _feature("reward_models").RewardModels(config, _forwards(config, models))
+    policies = {role: x.policy for role, x in models.items()}
+    yield _feature("reward_models").RewardModels(config, policies)
 
 
 def _update_hooks(config: Config, parts: Parts) -> Iterator[StepHook]:
@@ -226,13 +202,10 @@ def _update_hooks(config: Config, parts: Parts) -> Iterator[StepHook]:
   if algo.kl_target:
     yield _feature("adaptive_kl").AdaptiveKL(config)
   if algo.teacher:
-    yield _feature("teacher").Teacher(
-      config, _forwards(config, parts.aux_loaders)["teacher"]
-    )
+    yield _feature("teacher").Teacher(config, parts.aux_loaders["teacher"].policy)
   for name in config.train.hooks:
-    if not (
-      isinstance(kind := imports.load(name), type) and issubclass(kind, StepHook)
-    ):
+    kind = imports.load(name)
+    if not (isinstance(kind, type) and issubclass(kind, StepHook)):
       raise UsageError(f"{name} in train.hooks must be a subclass of arl_jax.StepHook.")
     yield kind(config)
   if algo.replay_groups:  # Last, so that it keeps what the others have made.
@@ -245,9 +218,8 @@ def estimator(algorithm: Algorithm) -> estimators.Estimator:
     return _feature("forks").estimator
   if name == "teacher":  # Its hook replaces the advantages.
     return estimators.constant
-  return {**estimators.BY_EPISODE, **temporal.ESTIMATORS}.get(
-    name, estimators.plugged_in
-  )
+  built_in = {**estimators.BY_EPISODE, **temporal.ESTIMATORS}
+  return built_in.get(name, estimators.plugged_in)
 
 
 def _collector(config: Config, play: Rollout) -> Collector | None:
@@ -256,11 +228,6 @@ def _collector(config: Config, play: Rollout) -> Collector | None:
   filtering = _feature("filtering")
   resample = filtering.resample if play.jittable else filtering.resample_on_host
   return functools.partial(resample, config.algo.rounds)
-
-
-def _forwards(config: Config, loaders: Mapping[str, Any]) -> dict[str, PackedForward]:
-  tokens = config.train.microbatch_tokens
-  return {role: PackedForward(x.policy, tokens) for role, x in loaders.items()}
 
 
 def _feature(name: str) -> Any:

@@ -17,7 +17,7 @@ from etils import epath
 import arl_jax
 from arl_jax.config import flags, sources
 from arl_jax.errors import UsageError, unknown
-from arl_jax.run.storage.folder import UPKEEP, RunFolder
+from arl_jax.run.storage.folder import MAY_CHANGE, RunFolder
 from arl_jax.run.system import machine, resource_errors
 
 Flags = dict[str, str]
@@ -29,7 +29,7 @@ def _train(given: Flags) -> None:
   workdir = given.get("workdir")
   folder = RunFolder(workdir) if workdir and source is None else None
   # Flags that only a resume would give, with no run there, mean a mistyped folder.
-  if folder and (folder.stored() or all(name.startswith(UPKEEP) for name in given)):
+  if folder and (folder.stored() or all(name.startswith(MAY_CHANGE) for name in given)):
     config = folder.config(given)
   else:
     config = sources.load_config(source, given)

@@ -15,23 +15,22 @@ import jax.numpy as jnp
 import numpy as np
 
 from arl_jax import models, sharding
-from arl_jax._utils.strings import as_message, without_middle
+from arl_jax._utils.strings import as_message, truncate_middle
 from arl_jax.config.agent import AgentConfig
 from arl_jax.consult import requests
 from arl_jax.errors import UsageError
 from arl_jax.models import attention
 from arl_jax.models.interface import Model, Params
-from arl_jax.run.setup import loading
+from arl_jax.run.setup import loading, parts
 from arl_jax.run.storage import trained
 from arl_jax.run.storage.folder import is_run
 from arl_jax.run.system import machine
 from arl_jax.sampling.actions import ActionSpace
-from arl_jax.sampling.decoding import TokenBuffer, open_decode_state, tokens_of
+from arl_jax.sampling.decoding import TokenBuffer, open_rows, tokens_of
 from arl_jax.sampling.generation import GenerateInputs, generate
 from arl_jax.sampling.policy import Policy
 from arl_jax.sampling.sampler import bucket
 from arl_jax.text import tokenizers
-from arl_jax.text.chat import Chat
 from arl_jax.text.grammar import Grammar
 from arl_jax.text.vocabulary import Vocabulary
 from arl_jax.trajectory import Allowed, Prefixes, Source, Support
@@ -73,16 +72,17 @@ class _LocalModel:
       words = loading.vocabulary(config.model, run.saved, list)
       model = loading.policy_model(config.model, run.saved, lambda: words, mesh).model
       weights, dtype = run.weights_alone(model, mesh), config.model.dtype
-      self._agent = config.agent
       self.is_reward_model = config.algo.loss == "reward_model"
+      thought = config.agent.thought_tokens * self.is_reward_model
+      agent = dataclasses.replace(config.agent, thought_tokens=thought)
     else:
       model, words = models.pretrained(name), Vocabulary(tokenizers.load(name))
       weights = {"model": model.load(jax.random.key(0), sharding.named(mesh))}
       dtype = "float32" if jax.default_backend() == "cpu" else machine.faster_dtype()
-      self._agent, self.is_reward_model = AgentConfig(), False
-    self._words, self._stop_ids = words, model.stop_ids
-    self._context = min(model.max_positions, _MAX_TOKENS)
-    self._chat = functools.lru_cache(256)(self._new_chat)
+      agent, self.is_reward_model = AgentConfig(), False
+    self._words, self._context = words, min(model.max_positions, _MAX_TOKENS)
+    chat = functools.partial(parts.chat, agent, words, model.stop_ids)
+    self._chat = functools.lru_cache(256)(chat)
     self._generator = functools.cache(self._new_generator)
     free = ActionSpace(AgentConfig(commands="free"), self._chat(""), Grammar({}))
     self._policy = Policy(model, free, mesh, jnp.dtype(dtype))
@@ -90,7 +90,9 @@ class _LocalModel:
 
   def complete(self, request: requests.Complete) -> str:
     budget = min(request.max_tokens, self._context // 2)
-    ids = without_middle(self._prompt(request.conversation), self._context - budget, [])
+    ids = truncate_middle(
+      self._prompt(request.conversation), self._context - budget, []
+    )
     policy = self._generator(budget, request.temperature or _GREEDY)
     seed = request.seed if request.temperature else 0
     written, sampled = jax.device_get(
@@ -114,18 +116,9 @@ class _LocalModel:
     return [float(log_probs[self._words.encode(lead + x)[0]]) for x in request.words]
 
   def score(self, request: requests.Score) -> float:
-    ids = without_middle(self._encode(request.conversation)[0], self._context, [])
+    ids = truncate_middle(self._encode(request.conversation)[0], self._context, [])
     # The head was trained on the output just before the reply's last token.
     return float(_value(self._policy, self._weights, self._padded(ids[:-1])))
-
-  def _new_chat(self, system: str) -> Chat:
-    return Chat(
-      self._words,
-      system=system or self._agent.system,
-      examples=self._agent.examples,
-      thinking=self.is_reward_model and self._agent.thought_tokens > 0,
-      stop_ids=self._stop_ids,
-    )
 
   def _new_generator(self, budget: int, temperature: float) -> Policy:
     agent = AgentConfig(commands="free", command_tokens=budget, temperature=temperature)
@@ -155,7 +148,7 @@ _open = functools.cache(_LocalModel)
 
 def _normalized(text: str) -> str:
   """A message as the offline stages read it, and short enough to tokenize quickly."""
-  return as_message(without_middle(text, _MAX_CHARACTERS, ""))
+  return as_message(truncate_middle(text, _MAX_CHARACTERS, ""))
 
 
 def _last_hidden(policy: Policy, weights: Params, prompt: Prefixes) -> jax.Array:
@@ -192,7 +185,7 @@ def _generate(
     observation, jnp.ones(1, bool), jax.random.key(seed)[None], zero, zero
   )
   with policy.precision():
-    state = open_decode_state(policy, weights, prompt, 1, size)
+    state = open_rows(policy, weights, prompt, 1, size)
     decoding = policy.for_decoding(weights)
     state, _ = generate(policy, decoding, state, inputs, 1, size)
   return state.buffer.tokens.ids[0], state.buffer.tokens.sampled[0]

@@ -106,14 +106,9 @@ class ActionSpace:
     """
     phase = progress.phase
     in_command = phase == Phase.COMMAND
-    forced = jnp.select(
-      [phase == Phase.CLOSE_THOUGHT, phase == Phase.CLOSE_COMMAND],
-      [
-        jnp.array(self._delimiter or [-1])[progress.in_phase],
-        jnp.array(self.chat.end_of_turn)[progress.in_phase],
-      ],
-      -1,
-    )
+    closing = phase == Phase.CLOSE_THOUGHT, phase == Phase.CLOSE_COMMAND
+    ends = self._delimiter or [-1], self.chat.end_of_turn
+    forced = jnp.select(closing, [jnp.array(x)[progress.in_phase] for x in ends], -1)
     choices = jnp.full(self.width, -1, jnp.int32).at[0].set(forced)
     # A thought ends at its delimiter, never at a stop token, so a command follows.
     support = jnp.where(phase == Phase.THOUGHT, Support.ANY_BUT_STOP, Support.LISTED)
@@ -141,14 +136,10 @@ class ActionSpace:
       matched, found = _match(self._thought_matcher, progress.state, token)
       state = jnp.where(in_command, state, matched)
       spent = count >= self.config.thought_tokens
-      after = jnp.select(
-        [phase == Phase.THOUGHT, phase == Phase.CLOSE_THOUGHT],
-        [
-          jnp.select([found, spent], [Phase.COMMAND, Phase.CLOSE_THOUGHT], phase),
-          jnp.where(count < len(self._delimiter), phase, Phase.COMMAND),
-        ],
-        after,
-      )
+      thinking = jnp.select([found, spent], [Phase.COMMAND, Phase.CLOSE_THOUGHT], phase)
+      closing = jnp.where(count < len(self._delimiter), phase, Phase.COMMAND)
+      after = jnp.where(phase == Phase.THOUGHT, thinking, after)
+      after = jnp.where(phase == Phase.CLOSE_THOUGHT, closing, after)
     return Progress(
       phase=after.astype(jnp.int32),
       in_phase=jnp.where(after == phase, count, 0),

@@ -54,7 +54,7 @@ class DecodeState(struct.PyTreeNode):
   """R rows that continue P prefixes.
 
   Attributes:
-    prefixes: `[layers, P, kv_heads, L, head_dim]`, computed once and only read.
+    prefixes: `[layers, P, kv_heads, L, head_dim]`, computed once and never changed.
     start: `[R]` int32, the length of each row's prefix.
     cache: The rows' KV cache, which may lag behind the buffer.
     buffer: The rows' tokens.
@@ -88,20 +88,20 @@ def padding(policy: Policy, *shape: int) -> Tokens:
   return tokens_of(policy, jnp.zeros(shape, jnp.int32), Source.PADDING)
 
 
-def open_decode_state(
+def open_rows(
   policy: Policy, params: Params, prefixes: Prefixes, rows_each: int, size: int
 ) -> DecodeState:
   """Prefills each prefix once, and gives it `rows_each` empty rows of `size` slots."""
-  read = policy.prefill_prefixes(params, prefixes)
+  shared = policy.prefill_prefixes(params, prefixes)
   rows = len(prefixes.length) * rows_each
   empty = jax.tree.map(
-    lambda x: jnp.zeros((len(x), rows, x.shape[2], size, x.shape[4]), x.dtype), read
+    lambda x: jnp.zeros((len(x), rows, x.shape[2], size, x.shape[4]), x.dtype), shared
   )
   empty = sharding.constrain(policy.mesh, empty, None, "batch", "heads")
   zeros = jnp.zeros(rows, jnp.int32)
   buffer = TokenBuffer(padding(policy, rows, size), zeros)
   return DecodeState(
-    prefixes=read,
+    prefixes=shared,
     start=jnp.repeat(prefixes.length, rows_each),
     cache=KVCache(empty, zeros, jnp.zeros((rows, policy.width), policy.dtype)),
     buffer=sharding.constrain(policy.mesh, buffer, "batch"),
@@ -152,20 +152,17 @@ def _forward(
     blocks = list(zip([*layer, own], masks, strict=True))
     return attention.attention(queries, blocks), own
 
-  def unread(x: jax.Array) -> jax.Array:
+  def take(x: jax.Array) -> jax.Array:
     at = jnp.expand_dims(slots, range(2, x.ndim))
     return jnp.take_along_axis(x, at, 1, mode="clip")
 
   tokens, embedded = state.buffer.tokens, None
   if tokens.vector is not None:
-    embedded = unread(tokens.vector), vectors.is_vector(unread(tokens.source))
+    embedded = take(tokens.vector), vectors.is_vector(take(tokens.source))
+  positions = jnp.minimum(state.start[:, None] + slots, policy.model.max_positions - 1)
+  past = state.prefixes, cache.rows
   hidden, new = policy.hidden(
-    params,
-    unread(tokens.ids),
-    jnp.minimum(state.start[:, None] + slots, policy.model.max_positions - 1),
-    attend,
-    (state.prefixes, cache.rows),
-    embedded,
+    params, take(tokens.ids), positions, attend, past, embedded
   )
   slots = jnp.where(slots < goal[:, None], slots, size)
 

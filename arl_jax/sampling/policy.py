@@ -39,13 +39,9 @@ class Policy:
   @functools.cached_property
   def distribution(self) -> Distribution:
     """The one softmax that the sampler, the learner and the reference all use."""
-    chat = self.actions.chat
-    return Distribution(
-      chat.vocabulary.size,
-      chat.stop_ids,
-      self.actions.config.temperature,
-      self.actions.alphabet,
-    )
+    actions, chat = self.actions, self.actions.chat
+    size, temperature = chat.vocabulary.size, actions.config.temperature
+    return Distribution(size, chat.stop_ids, temperature, actions.alphabet)
 
   @functools.cached_property
   def width(self) -> int:
@@ -60,12 +56,8 @@ class Policy:
 
   def cast(self, params: Params) -> Params:
     """The weights, or some of them, with the model's in the compute dtype."""
-    return {
-      name: jax.tree.map(lambda x: x.astype(self.dtype), part)
-      if name == "model"
-      else part
-      for name, part in params.items()
-    }
+    model = {name: x for name, x in params.items() if name == "model"}
+    return params | jax.tree.map(lambda x: x.astype(self.dtype), model)
 
   def for_decoding(self, params: Params) -> Params:
     """The weights, laid out for the many small forward passes of decoding."""

@@ -10,15 +10,9 @@ import numpy as np
 
 from arl_jax import sharding
 from arl_jax.models.interface import Params
+from arl_jax.sampling import decoding, vectors
 from arl_jax.sampling import keys as batch_keys
-from arl_jax.sampling import vectors
-from arl_jax.sampling.decoding import (
-  DecodeState,
-  TokenBuffer,
-  open_decode_state,
-  padding,
-  tokens_of,
-)
+from arl_jax.sampling.decoding import DecodeState, TokenBuffer, open_rows, tokens_of
 from arl_jax.sampling.generation import MAX_PREFILL_CHUNK, GenerateInputs, generate
 from arl_jax.sampling.policy import Policy
 from arl_jax.sampling.trie import TokenTrie
@@ -54,8 +48,7 @@ class TurnRequest(NamedTuple):
     fresh: `[R]` bool, the rows that are emptied first.
     limit: `[R]` int32, the most tokens in each row.
     keys: `[R, 2]` uint32, each episode's key.
-    turn: The turn's number.
-    asked: `[R]` bool, the rows that are asked for a thought.
+    turn, asked: As in `GenerateInputs`.
     trie: The legal commands, if the policy is held to any.
     choose: As in `GenerateInputs`, but a `jax.tree_util.Partial`.
   """
@@ -96,7 +89,7 @@ class Sampler:
     self._fetch = jax.jit(lambda x: x, out_shardings=self._everywhere)
 
   def weights(self, params: Params, version: int) -> Weights:
-    """A copy that an update leaves alone."""
+    """A copy of the weights, which an update that donates them leaves alone."""
     return Weights(self._copy(params), version)
 
   def open(self, weights: Weights, prefixes: Prefixes, rows_each: int) -> DecodeState:
@@ -128,14 +121,12 @@ class Sampler:
 
   def _opened(self, params: Params, prefixes: Prefixes, rows_each: int) -> DecodeState:
     with self._policy.precision():
-      return self._placed(
-        open_decode_state(self._policy, params, prefixes, rows_each, 1)
-      )
+      return self._placed(open_rows(self._policy, params, prefixes, rows_each, 1))
 
   def _grown(self, state: DecodeState, size: int) -> DecodeState:
     old, cache = state.buffer.tokens, state.cache
     rows, had = old.ids.shape
-    more = padding(self._policy, rows, size - had)
+    more = decoding.padding(self._policy, rows, size - had)
     tokens = jax.tree.map(lambda *x: jnp.concatenate(x, 1), old, more)
     room = [(0, 0)] * 3 + [(0, size - had), (0, 0)]
     cache = cache.replace(rows=jax.tree.map(lambda x: jnp.pad(x, room), cache.rows))
@@ -157,18 +148,11 @@ class Sampler:
     )
     keys = jax.random.wrap_key_data(jnp.asarray(request.keys))
     keys = batch_keys.fold(keys, batch_keys.SAMPLING)
-    active, turn = jnp.asarray(request.active), jnp.asarray(request.turn)
+    rows = jnp.asarray(request.active), keys, jnp.asarray(request.turn), version
     with self._policy.precision():
       observation = self._observation(params, request, images)
       inputs = GenerateInputs(
-        observation,
-        active,
-        keys,
-        turn,
-        version,
-        request.trie,
-        request.asked,
-        request.choose,
+        observation, *rows, request.trie, request.asked, request.choose
       )
       state, reply = generate(
         self._policy, params, state, inputs, MAX_PREFILL_CHUNK, request.limit

@@ -1,4 +1,4 @@
-"""Commands that are listed afresh each turn, as a constraint on sampling."""
+"""Constrained decoding to a list of commands that changes every turn."""
 
 import dataclasses
 from collections.abc import Iterable, Sequence
@@ -20,7 +20,7 @@ MAX_NODES = 16_384
 
 
 class TokenTrie(NamedTuple):
-  """A tree of tokens, with each node's children side by side. Node 0 is the root.
+  """A trie of tokens, with each node's children side by side. Node 0 is the root.
 
   All are `[..., nodes]` int32. A root without children leaves the command free.
 
@@ -52,7 +52,7 @@ class TrieActions(ActionSpace):
     )
 
   def trie(self, commands: Iterable[Sequence[int]]) -> TokenTrie:
-    """The tree of some commands' tokens. Each ends with the end of the turn."""
+    """The trie of some commands' tokens. Each ends with the end of the turn."""
     root: dict[int, Any] = {}
     for command in commands:
       node = root

@@ -7,7 +7,7 @@ import typing
 from collections.abc import Callable, Iterable, Mapping
 from typing import Annotated, Any
 
-from arl_jax._utils.strings import without_middle
+from arl_jax._utils.strings import truncate_middle
 from arl_jax.errors import InfrastructureError, UsageError, first_line, unknown
 from arl_jax.tools.parsing import BadCall, Call
 
@@ -63,7 +63,7 @@ def tool(function: Callable[..., Any]) -> Tool:
 
   if not inspect.isroutine(function):
     raise UsageError(
-      f"A tool must be a function, not {without_middle(repr(function), 60)}."
+      f"A tool must be a function, not {truncate_middle(repr(function), 60)}."
     )
   name = function.__name__
   doc = docstring_parser.parse(inspect.getdoc(function) or "")
@@ -80,7 +80,7 @@ def tool(function: Callable[..., Any]) -> Tool:
   except (NameError, pydantic.PydanticUserError) as error:
     raise UsageError(
       f"The tool {name} has a parameter type that JSON cannot represent "
-      f"({without_middle(first_line(error), 100)}). Use str, int, float, bool, list, "
+      f"({truncate_middle(first_line(error), 100)}). Use str, int, float, bool, list, "
       "dict, Literal, an enum or a dataclass."
     ) from None
   del parameters["title"]
@@ -126,7 +126,7 @@ def check_call(call: Call, schemas: Iterable[Mapping[str, Any]]) -> None:
   known = {x["function"]["name"]: x["function"]["parameters"] for x in schemas}
   if call.name not in known:
     raise BadCall(
-      without_middle(str(unknown("tool", without_middle(call.name, 40), known)), 300)
+      truncate_middle(str(unknown("tool", truncate_middle(call.name, 40), known)), 300)
     )
   schema = known[call.name]
   # With a registry of its own, the validator does not fetch what a $ref points to.
@@ -142,15 +142,15 @@ def check_call(call: Call, schemas: Iterable[Mapping[str, Any]]) -> None:
   if error is None:
     return
   message = error.message.replace(
-    repr(error.instance), without_middle(repr(error.instance), 40)
+    repr(error.instance), truncate_middle(repr(error.instance), 40)
   )
   if not error.absolute_path:
     takes = ", ".join(schema.get("properties", ())) or "no arguments"
-    message = f"{without_middle(message, 100)}. It takes {takes}"
+    message = f"{truncate_middle(message, 100)}. It takes {takes}"
   raise _bad_arguments(call.name, error.absolute_path, message)
 
 
 def _bad_arguments(name: str, path: Iterable[str | int], message: str) -> BadCall:
-  where = without_middle(".".join(map(str, path)), 40)
+  where = truncate_middle(".".join(map(str, path)), 40)
   subject = f"Bad {where} for {name}" if where else f"Bad arguments for {name}"
-  return BadCall(f"{subject}: {without_middle(message, 200)}.")
+  return BadCall(f"{subject}: {truncate_middle(message, 200)}.")

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from arl_jax._utils import imports
-from arl_jax._utils.strings import encodable, without_middle
+from arl_jax._utils.strings import encodable, truncate_middle
 from arl_jax.errors import InfrastructureError, UsageError, check_at_least
 from arl_jax.tools.definition import Tool, check_call, tool
 from arl_jax.tools.parsing import BadCall, parse_calls
@@ -84,7 +84,7 @@ class Toolbox:
     if len(ready) > 1:
       results = [f"{i}: {x}" for i, x in enumerate(results, 1)]
     share = (self._max_reply + 1) // len(ready) - 1
-    return Reply("\n".join(without_middle(x, share) for x in results), len(ready))
+    return Reply("\n".join(truncate_middle(x, share) for x in results), len(ready))
 
   def close(self) -> None:
     """Stops the servers. Using the toolbox again starts them again."""

@@ -30,7 +30,10 @@ def test_registered_environments_bind(source):
     tokenizer = tokenizers.load(resources.hub(getattr(resources, source)))
   chat = Chat(Vocabulary(tokenizer))
   for name in envs.names():
-    Binding(envs.make(name).script, chat)
+    env = envs.make(name)
+    binding = Binding(env.script, chat)  # This compares sentences with the tokenizer.
+    rules = chat.vocabulary.encode_start(chat.head + env.script.preface())
+    assert binding.prefix_size > len(rules), name
 
 
 @pytest.mark.slow

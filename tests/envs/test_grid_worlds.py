@@ -221,8 +221,11 @@ def test_bad_options_are_named(name, option, value):
 
 
 def test_a_share_can_be_a_whole_number():
-  for env in (
-    envs.make("sokoban", wall_share=1),
-    envs.make("frozenlake", hole_share=0),
-  ):
-    jax.eval_shape(env.reset, jax.random.key(0))
+  def world(name, **options):
+    env = envs.make(name, **options)
+    return jax.jit(env.start)(jax.random.key(0), env.default_params)[0]
+
+  assert not world("frozenlake", hole_share=0).holes.any()
+  whole, real = (world("sokoban", wall_share=x) for x in (1, 1.0))
+  np.testing.assert_array_equal(whole.walls, real.walls)
+  assert whole.walls.any()

@@ -15,7 +15,7 @@ from arl_jax import Config, envs
 from arl_jax.config.algorithm import Algorithm
 from arl_jax.features import reward_models
 from arl_jax.features.search import tree
-from arl_jax.sampling.decoding import TokenBuffer, open_decode_state, tokens_of
+from arl_jax.sampling.decoding import TokenBuffer, open_rows, tokens_of
 from arl_jax.sampling.generation import Action, GenerateInputs, generate
 from arl_jax.trajectory import Prefixes, Source
 
@@ -121,7 +121,7 @@ def test_actions_are_drawn_without_replacement_in_proportion():
       0,
       choose=functools.partial(tree.untried_token, policy.distribution, tried),
     )
-    context = open_decode_state(policy, weights, prefix, rows, 8)
+    context = open_rows(policy, weights, prefix, rows, 8)
     action = generate(policy, weights, context, cue, 1, 8)[1].action
     return jax.tree.map(lambda x, y: x.at[:, number].set(y), tried, action), None
 

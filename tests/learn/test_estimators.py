@@ -2,12 +2,14 @@
 
 import functools
 
+import agents
 import batches
 import jax
 import numpy as np
 import pytest
 from batches import batch
 
+from arl_jax import envs
 from arl_jax.config.algorithm import Algorithm
 from arl_jax.config.methods import ONLINE
 from arl_jax.learn import estimators
@@ -45,6 +47,49 @@ def test_e6_groups_come_from_their_ids_not_from_prompts():
   assert batches.estimate(algorithm, two_tasks)[0].tolist() == [[0]] * 4
   one_task = batch([[1]] * 2, 0, [[1], [0]], groups=[3, 3])
   assert batches.estimate(algorithm, one_task)[0].tolist() == [[0.5], [-0.5]]
+
+
+class Bits(envs.TextEnv):
+  """Pays twice the task's hidden bit, and once a bit that each episode is shown."""
+
+  def __init__(self):
+    opening = envs.Template("Bit {bit}.", bit=envs.Integer(0, 1))
+    commands = {"left": "left", "right": "right"}
+    super().__init__(
+      instructions="",
+      task="Go.",
+      opening=opening,
+      replies={},
+      commands=commands,
+      max_turns=1,
+    )
+
+  def start(self, key, params):
+    return 2 * jax.random.randint(key, (), 0, 2), {}
+
+  def begin(self, key, world, params):
+    bit = jax.random.randint(key, (), 0, 2)
+    return world + bit, {"bit": bit}
+
+  def act(self, key, world, command, params):
+    return envs.Outcome(world, self.say("invalid"), reward=world)
+
+
+def test_e6_played_groups_follow_the_task_and_not_the_prompt():
+  built = agents.learner(
+    model__layers=1, env__name=f"{__name__}:Bits", algo__name="dr_grpo"
+  )
+  played = agents.played(built)
+  hidden, shown = np.divmod(played.returns.reshape(4, 4), 2)
+  assert len({*map(tuple, played.prefixes.ids)}) == 1 and hidden.std() > 0
+  assert [
+    f"Bit {x:.0f}." in y
+    for x, y in zip(shown.flat, agents.texts(built, played), strict=True)
+  ] == [True] * 16
+  assert shown.std(1).any()
+  got = batches.estimate(Algorithm(name="dr_grpo"), jax.device_put(played)).advantages
+  first = got[np.arange(16), played.rows.tokens.sampled.argmax(1)]
+  np.testing.assert_allclose(first, (shown - shown.mean(1, keepdims=True)).ravel())
 
 
 def test_a_baseline_counts_an_episode_once_however_many_rows_it_has():

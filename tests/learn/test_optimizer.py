@@ -1,9 +1,14 @@
 """Schedules, clipping and small steps, against hand-worked numbers."""
 
+import pathlib
+
+import agents
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import stored_runs
+from safetensors.numpy import load_file, save_file
 
 from arl_jax.config.optimizer import OptimizerConfig
 from arl_jax.learn.optimizer import Optimizer
@@ -50,12 +55,23 @@ def test_adamw_decays_apart_from_the_gradient():
   np.testing.assert_allclose(weights, [2 - 0.1 * (1 + 0.5 * 2)], atol=1e-5)
 
 
-def test_d6_small_steps_add_up():
-  optimizer = optimizer_with(name="sgd", learning_rate=1e-5)
-  weight = jax.lax.fori_loop(
-    0, 100, lambda _, w: step(optimizer, w, jnp.ones(()))[0], jnp.ones(())
+def test_d6_small_steps_add_up_on_weights_that_were_loaded_as_bfloat16(tmp_path):
+  path = pathlib.Path(stored_runs.model_folder(tmp_path, {}), "model.safetensors")
+  ones = {x: np.ones(y.shape, jnp.bfloat16) for x, y in load_file(path).items()}
+  save_file(ones, path, {"format": "pt"})
+  built = agents.learner(model__name=tmp_path, model__dtype="bfloat16")
+  state = built.init(jax.random.key(0))
+  moments = state.opt_state["moments"]
+  assert {x.dtype.name for x in jax.tree.leaves((moments.mu, moments.nu))} == {
+    "float32"
+  }
+  optimizer = optimizer_with(name="sgd", learning_rate=1e-5, clip_norm=0)
+  grads = jax.tree.map(jnp.ones_like, state.params)
+  after = jax.lax.fori_loop(
+    0, 100, lambda _, w: step(optimizer, w, grads)[0], state.params
   )
-  np.testing.assert_allclose(weight, 0.999, atol=1e-5)
+  for weight in jax.tree.leaves(after):
+    np.testing.assert_allclose(weight, 0.999, atol=1e-5)
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf, 1e30])

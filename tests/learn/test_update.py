@@ -9,8 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import sharding
 
-from arl_jax import Config, sharding
+import arl_jax
 from arl_jax.config.algorithm import Algorithm
 from arl_jax.features import reward_models
 from arl_jax.learn.forward import PackedForward
@@ -142,8 +143,11 @@ def test_reward_models_read_each_turn_just_before_its_last_token():
     state.weights | {"critic": critic},
     ["reward_model", "process_reward_model"],
   )
-  scorers = dict.fromkeys(roles, PackedForward(built.policy, 100))
-  hook = reward_models.RewardModels(Config(algo=Algorithm(env_coef=2)), scorers)
+  scorers = dict.fromkeys(roles, built.policy)
+  hook = reward_models.RewardModels(
+    arl_jax.load_config(None, {"algo.env_coef": 2, "train.microbatch_tokens": 100}),
+    scorers,
+  )
   context = batches.context(aux_models=dict.fromkeys(roles, weights))
   judge = jax.jit(lambda x: hook.add_rewards(context, x))
   got = jax.device_get(judge(trajectory).turns.rewards)

@@ -127,7 +127,10 @@ def test_tied_embeddings_are_one_matrix_and_freeze_together(tmp_path, head):
 
 
 def test_stored_rope_frequencies_are_ignored(tmp_path):
-  load(write(tmp_path, {"model.layers.0.self_attn.rotary_emb.inv_freq": np.ones(1)}))
+  stale = {"model.layers.0.self_attn.rotary_emb.inv_freq": np.full(1, 9.0)}
+  found, expected = (load(write(tmp_path / x, y)) for x, y in [("a", stale), ("b", {})])
+  assert found[0].architecture == expected[0].architecture
+  assert_equal(found[1], expected[1])
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,7 @@ import commands
 import numpy as np
 import pytest
 from flax import traverse_util
+from safetensors.numpy import load_file
 
 import arl_jax
 from arl_jax.config import sources
@@ -96,3 +97,16 @@ def test_it_reports_replays_and_exports(stored, workdir, tmp_path, capsys):
   assert f"Replayed {len(played)} episodes" in capsys.readouterr().out
   run("export", workdir, f"--out={tmp_path / 'chats.jsonl'}", "--episodes=chat")
   assert (tmp_path / "chats.jsonl").read_text().count("\n") == len(played)
+
+
+def test_h4_the_export_of_a_trained_lora_run_has_its_adapters_merged(tmp_path):
+  stored = shutil.copytree(RUNS / "1_lora_replay", tmp_path / "run")
+  run("export", stored, f"--out={tmp_path / 'model'}")
+  arrays = commands.checkpoint(stored, 3)
+  base = arrays["frozen.model.layers.query.kernel"].reshape(8, 8)
+  a, b = (arrays[f"params.model.layers.query.lora_{x}"] for x in "ab")
+  change = 16 / 2 * b.reshape(8, 2) @ a.reshape(2, 8)
+  assert np.abs(change).max() > 1e-3
+  tensors = load_file(tmp_path / "model" / "model.safetensors")
+  exported = tensors["model.layers.0.self_attn.q_proj.weight"]
+  np.testing.assert_allclose(exported, base + change, atol=1e-6)

@@ -184,7 +184,7 @@ def test_transformers_gives_the_exported_model_the_same_log_probs(
   run(capsys, "export", "--workdir", workdir, "--out", tmp_path)
   model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
   tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
-  opened = trained.open_run(workdir, {"rollout.groups": 4, "rollout.group_size": 1})
+  opened = trained.open_run(workdir, {"rollout.groups": 2, "rollout.group_size": 2})
   play = build.assemble(opened.config, opened.saved)[0].play
   (weights,) = opened.weights(play.policy.model, play.policy.mesh)
   played = jax.jit(lambda x: agents.play(play, x))(weights)

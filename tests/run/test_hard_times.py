@@ -279,7 +279,7 @@ def test_two_hosts_fall_back_together(workdir):
 
 
 def test_a_folder_is_held_from_the_start_and_stays_readable(workdir, monkeypatch):
-  assemble, seen = loop.assembly.assemble, []
+  assemble, seen = loop.build.assemble, []
 
   def beside(*arguments):
     with pytest.raises(UsageError, match="Another run is using"):
@@ -290,7 +290,7 @@ def test_a_folder_is_held_from_the_start_and_stays_readable(workdir, monkeypatch
   (saving := workdir / "checkpoints" / "8.orbax-checkpoint-tmp").mkdir()
   assert trained.find(workdir).step == 6
   assert saving.exists()
-  monkeypatch.setattr(loop.assembly, "assemble", beside)
+  monkeypatch.setattr(loop.build, "assemble", beside)
   train(workdir)
   assert seen == [(6, 6)]
 

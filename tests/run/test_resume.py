@@ -137,15 +137,21 @@ def test_replay_holds_only_the_last_steps_and_is_corrected(alone):
   assert 1e-4 < np.abs(np.array(weights) - 1).max() < 0.2
 
 
-def test_g3_the_reference_stays_the_starting_weights(alone):
-  saved = commands.checkpoint(alone[0], STEPS)
+def test_g3_after_a_resume_the_reference_is_still_the_starting_weights(alone, tmp_path):
+  workdir = shutil.copytree(alone[0], tmp_path / "run")
+  commands.finish(
+    commands.start("train", "--workdir", workdir, "--train.steps", STEPS + 1)
+  )
+  before, after = commands.metrics(workdir)[-2:]
+  assert after["kl"] > before["kl"] / 2 > 0
+  saved = commands.checkpoint(workdir, STEPS + 1)
   config = RunFolder(alone[0]).config({})
   first = (
     arl_jax.build(config).init(jax.random.key(config.seed)).params["model"]["head"]
   )
   np.testing.assert_array_equal(saved["reference.model.head"], first)
   assert (saved["params.model.head"] != first).any()
-  assert saved["opt_state.moments.count"] == 2 * STEPS
+  assert saved["opt_state.moments.count"] == 2 * (STEPS + 1)
 
 
 @pytest.mark.slow

@@ -105,3 +105,16 @@ def test_moves_of_varying_number_are_played_as_written():
   said = list(itertools.chain(*(replies(built, t, row) for row in range(8))))
   assert {len(reply.split()) for reply in said} == {1, 2}
   assert (t.turns.valid.sum(-1) == t.episodes.turns).all()
+
+
+def test_a2_the_learner_sees_the_reasoning_that_the_template_would_drop(tmp_path):
+  fake_tokenizers.qwen3().save_pretrained(tmp_path)
+  built = agents.learner(
+    model__layers=1, model__tokenizer=tmp_path, agent__thought_tokens=3
+  )
+  state = agents.random_state(built)
+  _, metrics, played = jax.device_get(jax.jit(built.advance)(state))
+  assert max(x.count("</think>") for x in agents.texts(built, played)) >= 4
+  assert metrics["logprob_gap"] < 1e-5
+  plain = jax.jit(agents.plain_scorer(built.policy, played))(state.weights)[0]
+  np.testing.assert_allclose(played.rows.tokens.log_prob, plain, atol=1e-5)

@@ -6,13 +6,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from arl_jax.config.features import MemoryConfig
 from arl_jax.rollout.actor import ActorParams, ActorState
-from arl_jax.rollout.extending import InputHook, inserted, repeated
-from arl_jax.rollout.layout import Layout
+from arl_jax.rollout.extending import InputHook
 from arl_jax.sampling.decoding import DecodeState, TokenBuffer, prefill
 from arl_jax.sampling.generation import GenerateInputs
-from arl_jax.sampling.policy import Policy
 from arl_jax.trajectory import Source
 
 _PREFILL_CHUNK = 8  # At the end of a context, mostly a few tokens await prefill.
@@ -25,41 +22,29 @@ class Forgetting(InputHook):
   last hidden states of the earlier rows, oldest first.
   """
 
-  name = "forgetting"
-
-  def __init__(self, policy: Policy, layout: Layout, config: MemoryConfig):
-    self._policy, self._layout, self._config = policy, layout, config
-
   def init(self, count: int) -> Any:
-    shape = count, self._config.latents, self._policy.width
+    shape = count, self.config.memory.latents, self.policy.width
     return jnp.zeros(count, jnp.int32), jnp.zeros(shape)
 
   def __call__(
     self, params: ActorParams, state: ActorState, inputs: GenerateInputs
   ) -> tuple[ActorState, GenerateInputs]:
-    policy, config, (began, latents) = (
-      self._policy,
-      self._config,
-      state.carried[self.name],
-    )
+    policy = self.policy
+    config = self.config.memory
+    began, latents = state.carried["Forgetting"]
     full = (config.forget_every > 0) & (state.turn - began >= config.forget_every)
-    closes = jax.vmap(self._layout.env.scene)(state.env.world).closes
+    closes = jax.vmap(self.env.scene)(state.env.world).closes
     due = inputs.active & (state.turn > began) & (closes | full)
     began, row = jnp.where(due, state.turn, began), state.row + due
     if config.latents:
       latents = self._pushed(params, state.decode, latents, due)
       ids = policy.actions.chat.vocabulary.encode("_")[:1] * config.latents
-      tokens = dataclasses.replace(
-        repeated(policy, ids, len(due), Source.LATENT), vector=latents
-      )
-      part = tokens, ((state.turn == began) & (row > 0)) * config.latents
-      inputs = inputs._replace(
-        observation=inserted(
-          policy, inputs.observation, self._layout.binding.close, part
-        )
-      )
+      tokens = self.repeated(ids, len(due), Source.LATENT)
+      count = ((state.turn == began) & (row > 0)) * config.latents
+      part = dataclasses.replace(tokens, vector=latents), count
+      inputs = self.inserted(inputs, part)
     decode = _forget(state.decode, due, state.turn - config.kept_turns)
-    carried = state.carried | {self.name: (began, latents)}
+    carried = state.carried | {"Forgetting": (began, latents)}
     return state._replace(decode=decode, row=row, carried=carried), inputs
 
   def _pushed(
@@ -70,7 +55,7 @@ class Forgetting(InputHook):
     That state is scaled to a root mean square of 1. No gradient flows back through it.
     """
     decode = decode.replace(prefixes=params.prefixes)
-    decode = prefill(self._policy, params.weights, decode, rows, _PREFILL_CHUNK)
+    decode = prefill(self.policy, params.weights, decode, rows, _PREFILL_CHUNK)
     hidden = decode.cache.hidden.astype(old.dtype)
     hidden *= jax.lax.rsqrt(jnp.mean(hidden**2, -1, keepdims=True) + 1e-6)
     new = jnp.concatenate([old[:, 1:], hidden[:, None]], 1)

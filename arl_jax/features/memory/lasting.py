@@ -1,6 +1,5 @@
 """A store that outlasts the episode: each group inherits its best episode's."""
 
-import dataclasses
 from typing import Any
 
 import jax
@@ -11,7 +10,7 @@ from arl_jax.envs.base import EnvState
 from arl_jax.learn.hooks import HookContext, StepHook
 from arl_jax.rollout.base import Tasks
 from arl_jax.rollout.compiled import CompiledRollout, Reset
-from arl_jax.trajectory import Trajectory
+from arl_jax.trajectory import Trajectory, edited
 
 
 class LastingRollout(CompiledRollout):
@@ -24,10 +23,7 @@ class LastingRollout(CompiledRollout):
 
   def _turns(self, *arguments: Any) -> tuple[Trajectory, EnvState]:
     played, last = super()._turns(*arguments)
-    episodes = dataclasses.replace(
-      played.episodes, store=jax.vmap(self.env.store)(last.world)
-    )
-    return dataclasses.replace(played, episodes=episodes), last
+    return edited(played, "episodes", store=jax.vmap(self.env.store)(last.world)), last
 
 
 class LastingStore(StepHook):
@@ -40,9 +36,8 @@ class LastingStore(StepHook):
     self._like = jax.eval_shape(rollout.env.store, rollout.actor.env_state.world)
 
   def init(self, blank: Trajectory) -> jax.Array:
-    return jnp.full(
-      (len(blank.prefixes.length), *self._like.shape), -1, self._like.dtype
-    )
+    shape = len(blank.prefixes.length), *self._like.shape
+    return jnp.full(shape, -1, self._like.dtype)
 
   def choose_tasks(self, context: HookContext, tasks: Tasks) -> Tasks:
     return tasks._replace(given=tasks.given | {"store": context.state})

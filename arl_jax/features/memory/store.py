@@ -9,16 +9,9 @@ import jax.numpy as jnp
 from arl_jax.config.features import MemoryConfig
 from arl_jax.envs import masks
 from arl_jax.envs.base import EnvState, TextEnv
-from arl_jax.envs.wrapper import History, Layered, Layers, Passed
+from arl_jax.envs.wrapper import AfterStep, History, Layered, Layers, Passed
 from arl_jax.features.memory import hosted_store
-from arl_jax.features.memory.hosted_store import (
-  DELETE,
-  HELD,
-  RETRIEVE,
-  UPDATE,
-  VERBS,
-  WRITE,
-)
+from arl_jax.features.memory.hosted_store import DELETE, RETRIEVE, UPDATE, VERBS, WRITE
 from arl_jax.text.grammar import Legal
 from arl_jax.text.script import OPENING
 from arl_jax.text.templates import Repeat, Template, Words
@@ -26,14 +19,14 @@ from arl_jax.text.templates import Repeat, Template, Words
 _HELD = "memory/held"
 
 
-class Shelf(NamedTuple):
-  """The store, and what is before the agent's eyes.
+class StoreState(NamedTuple):
+  """The store, and the message that a `write` would put in it.
 
   Attributes:
     entries: `[keys, n]` int32, messages in the inner environment's phrase ids; all -1
       under a key that is not held.
-    message: `[n]`, the environment's last one.
-    actions: On the store, since then.
+    message: `[n]`, the environment's last message.
+    actions: How many actions on the store have followed that message.
   """
 
   entries: jax.Array
@@ -61,7 +54,7 @@ class Stored(Layered):
     message = [[*script.lines[0], *first], *script.lines[1:]]
     script = script.extended(
       hosted_store.rules(settings),
-      replies={_HELD: Template(HELD + " {keys}.", keys=held)},
+      replies={_HELD: Template(hosted_store.HELD + " {keys}.", keys=held)},
       commands=commands,
       lines=[[_HELD], *message, *message],
     )
@@ -69,11 +62,13 @@ class Stored(Layered):
     self.call_costs = (*env.call_costs, "memory_actions")
     self._settings, self.max_turns = settings, env.max_turns * (1 + settings.actions)
 
-  def entered(self, inner: EnvState, shown: jax.Array) -> Shelf:
+  def init_state(self, inner: EnvState, shown: jax.Array) -> StoreState:
     entries = jnp.full((len(self._settings.keys), len(shown)), -1, jnp.int32)
-    return Shelf(entries, shown, jnp.int32(0))
+    return StoreState(entries, shown, jnp.int32(0))
 
-  def begun(self, own: Shelf, inner: EnvState, opening: jax.Array) -> Shelf:
+  def after_begin(
+    self, own: StoreState, inner: EnvState, opening: jax.Array
+  ) -> StoreState:
     return own._replace(message=opening) if self.script.has_opening else own
 
   def store(self, world: Layers) -> jax.Array:
@@ -86,28 +81,26 @@ class Stored(Layered):
     own = {f"memory/{x}": {"key": y} for x, y in self._possible(world.own).items()}
     return {**self.legal_inside(world, params, True), **own}
 
-  def answered(
-    self, world: Layers, passed: Passed
-  ) -> tuple[Layers, jax.Array, jax.Array, dict[str, Any]]:
-    shelf, (chosen, slots), taken = world.own, passed.command, passed.taken
+  def after_step(self, world: Layers, passed: Passed) -> AfterStep:
+    own, (chosen, slots), taken = world.own, passed.command, passed.taken
     does = {}  # By verb, `[keys]` bool: the key that it is done to.
-    for verb, possible in self._possible(shelf).items():
+    for verb, possible in self._possible(own).items():
       named = jnp.arange(len(possible)) == slots[f"memory/{verb}"]["key"]
       does[verb] = (taken & chosen[f"memory/{verb}"] & named & possible)[:, None]
-    found = jnp.sum(does[RETRIEVE] * shelf.entries, 0)
-    entries = jnp.where(does[WRITE] | does[UPDATE], shelf.message, shelf.entries)
-    shelf = Shelf(
+    found = jnp.sum(does[RETRIEVE] * own.entries, 0)
+    entries = jnp.where(does[WRITE] | does[UPDATE], own.message, own.entries)
+    own = StoreState(
       jnp.where(does[DELETE], -1, entries),
-      jnp.where(taken, shelf.message, passed.reply),
-      jnp.where(taken, shelf.actions + 1, 0),
+      jnp.where(taken, own.message, passed.reply),
+      jnp.where(taken, own.actions + 1, 0),
     )
     reply = self.script.phrasebook.stack(
-      self.say(_HELD, keys=masks.listed(shelf.held, self._settings.slots)),
+      self.say(_HELD, keys=masks.listed(own.held, self._settings.slots)),
       self.translated(found),
-      self.translated(shelf.message),
+      self.translated(own.message),
     )
-    info = self.judged(passed, jnp.stack([*does.values()]).any(), memory_actions=1)
-    return Layers(passed.inner, shelf), reply, passed.inner.ending, info
+    info = self.step_info(passed, jnp.stack([*does.values()]).any(), memory_actions=1)
+    return Layers(passed.inner, own), reply, passed.inner.ending, info
 
   def for_expert(self, seen: Sequence[str], said: Sequence[str]) -> History:
     """Without the turns on the store."""
@@ -127,8 +120,8 @@ class Stored(Layered):
     )
     return habit or super().expert(seen, said)
 
-  def _possible(self, shelf: Shelf) -> dict[str, jax.Array]:
+  def _possible(self, own: StoreState) -> dict[str, jax.Array]:
     """For each verb, the `[keys]` that it can be given now."""
-    may, held = shelf.actions < self._settings.actions, shelf.held
+    may, held = own.actions < self._settings.actions, own.held
     room = held.sum() < self._settings.slots
     return {x: may & (~held & room if x == WRITE else held) for x in VERBS}

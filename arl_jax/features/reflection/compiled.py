@@ -1,4 +1,4 @@
-"""Several attempts at one task, with a reflection between them (arXiv:2303.11366)."""
+"""Reflection in a compiled environment."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -9,7 +9,7 @@ import optax
 
 from arl_jax.config.features import ReflectionConfig
 from arl_jax.envs.base import EnvState, Scene, TextEnv
-from arl_jax.envs.wrapper import History, Layered, Layers, Passed
+from arl_jax.envs.wrapper import AfterStep, History, Layered, Layers, Passed
 from arl_jax.features.reflection.hosted import AGAIN, FAILED, RETRY
 from arl_jax.text.grammar import Legal
 from arl_jax.trajectory import Ending
@@ -17,15 +17,15 @@ from arl_jax.trajectory import Ending
 _FAILED, _AGAIN, _RETRY = "attempts/failed", "attempts/again", "attempts/retry"
 
 
-class Trying(NamedTuple):
+class AttemptState(NamedTuple):
   """Where the attempts stand.
 
   Attributes:
     start: The episode inside, as each attempt begins.
-    number: Of the present attempt, from 0.
-    reflecting: Whether that has just failed.
-    fresh: Whether it has just begun again.
-    earned: What it has been paid.
+    number: The number of the present attempt, from 0.
+    reflecting: Whether that attempt has just failed.
+    fresh: Whether it has just begun.
+    earned: Its reward so far.
   """
 
   start: EnvState
@@ -52,12 +52,14 @@ class Attempts(Layered):
     self._settings, self.contexts = settings, settings.attempts
     self.max_turns = settings.attempts * (env.max_turns + 1) - 1
 
-  def entered(self, inner: EnvState, shown: jax.Array) -> Trying:
+  def init_state(self, inner: EnvState, shown: jax.Array) -> AttemptState:
     no = jnp.array(False)
-    return Trying(inner, jnp.int32(0), no, no, jnp.zeros(()))
+    return AttemptState(inner, jnp.int32(0), no, no, jnp.zeros(()))
 
-  def begun(self, own: Trying, inner: EnvState, opening: jax.Array) -> Trying:
-    return self.entered(inner, opening)
+  def after_begin(
+    self, own: AttemptState, inner: EnvState, opening: jax.Array
+  ) -> AttemptState:
+    return self.init_state(inner, opening)
 
   def takes(self, world: Layers, parsed: jax.Array) -> jax.Array:
     return world.own.reflecting
@@ -69,12 +71,10 @@ class Attempts(Layered):
   def scene(self, world: Layers) -> Scene:
     return Scene(closes=world.own.fresh, asks=world.own.reflecting)
 
-  def answered(
-    self, world: Layers, passed: Passed
-  ) -> tuple[Layers, jax.Array, jax.Array, dict[str, Any]]:
+  def after_step(self, world: Layers, passed: Passed) -> AfterStep:
     own, inner, settings = world.own, passed.inner, self._settings
     retries = passed.taken
-    info = self.judged(passed, True, retries=1)
+    info = self.step_info(passed, True, retries=1)
     weight = settings.discount**own.number
     paid = {x: weight * y for x, y in info["rewards"].items() if x != "invalid"}
     back = jnp.where(retries, -own.earned.clip(0), 0.0)
@@ -85,7 +85,7 @@ class Attempts(Layered):
     stored = self._env.with_store(own.start.world, self._env.store(inner.world))
     inner = optax.tree.where(retries, own.start.replace(world=stored), inner)
     earned = ~retries * (own.earned + sum(paid.values()))
-    own = Trying(own.start, own.number + retries, reflects, retries, earned)
+    own = AttemptState(own.start, own.number + retries, reflects, retries, earned)
 
     told = self.translated(passed.reply)
     told = self.script.phrasebook.stack(told, reflects * self.say(_FAILED))

@@ -1,4 +1,4 @@
-"""Several attempts at one task, with a reflection between them (arXiv:2303.11366)."""
+"""Reflection in a hosted environment."""
 
 from collections.abc import Iterable, Sequence
 
@@ -11,7 +11,7 @@ FAILED, AGAIN, RETRY = "You failed. Reflect, and retry.", "Start again.", "retry
 
 
 class Attempts(Wrapper):
-  """The rules of `arl_jax.features.reflection.compiled`, for an environment in Python.
+  """The compiled `Attempts`, for an environment in Python.
 
   Where commands are free, all of the reply to a failure is the reflection.
   """

@@ -7,34 +7,31 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from arl_jax.config.features import SearchConfig
+from arl_jax.config.root import Config
 from arl_jax.features.search import tree
 from arl_jax.learn import groups
 from arl_jax.learn.forward import Scores
 from arl_jax.learn.hooks import HookContext, StepHook
 from arl_jax.learn.objective import Batch
-from arl_jax.rollout.actor import Actor, ActorState, Start
+from arl_jax.rollout.actor import Actor, ActorState, Start, Turned
 from arl_jax.rollout.base import Snapshot
-from arl_jax.rollout.buffer import Transition
 from arl_jax.rollout.extending import ActorWrapper, copies, only
 from arl_jax.sampling.generation import NextToken
-from arl_jax.trajectory import Source, Trajectory, Turns
+from arl_jax.trajectory import Source, Trajectory, Turns, edited
 
 
 class Search(ActorWrapper):
   """The first `search.episodes` of each group search whenever they have no plan."""
 
-  def __init__(self, inner: Actor, config: SearchConfig, group_size: int):
+  def __init__(self, inner: Actor, config: Config):
     super().__init__(inner)
-    self._config, self._size = config, group_size
+    self._config, self._size = config.search, config.rollout.group_size
 
   def reset(self, snapshot: Snapshot, start: Start) -> tuple[Any, ActorState]:
     params, state = self.inner.reset(snapshot, start)
     return params, _with_plan(state, self._no_plan(len(state.turn)))
 
-  def step(
-    self, params: Any, state: ActorState, keys: jax.Array
-  ) -> tuple[ActorState, Transition]:
+  def step(self, params: Any, state: ActorState, keys: jax.Array) -> Turned:
     actor, config, chosen = self.inner, self._config, self._searchers(len(keys))
     own, blank = copies(state, chosen), self._no_plan(len(chosen))
     old = own.carried["plan"]
@@ -52,10 +49,8 @@ class Search(ActorWrapper):
     planned = plan.now(state)
 
     def choose(token: NextToken) -> tuple[Any, ...]:
-      (ids, log_prob), given = (
-        token.sample(),
-        planned[jnp.arange(len(keys)), token.place],
-      )
+      ids, log_prob = token.sample()
+      given = planned[jnp.arange(len(keys)), token.place]
       source = jnp.where(given < 0, Source.SAMPLED, Source.SEARCH)[:, None]
       return jnp.where(given < 0, ids, given), jnp.where(given < 0, log_prob, 0), source
 
@@ -68,8 +63,7 @@ class Search(ActorWrapper):
   def finish(self, state: ActorState, trajectory: Trajectory) -> Trajectory:
     count = len(state.turn)
     searched = jnp.zeros(count, bool).at[self._searchers(count)].set(True)
-    episodes = dataclasses.replace(trajectory.episodes, searched=searched)
-    return dataclasses.replace(trajectory, episodes=episodes)
+    return edited(trajectory, "episodes", searched=searched)
 
   def blank(self, groups: int, size: int) -> Trajectory:
     blank = self.inner.blank(groups, size)

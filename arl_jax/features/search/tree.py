@@ -1,6 +1,6 @@
 """Tree search over turns, after RAP (arXiv:2305.14992) and LATS (arXiv:2310.04406).
 
-A node is a copy of the episode: its world, and its context with the model's cache. An
+A node is a copy of the episode: its world, and its context with the KV cache. An
 edge is one whole action, which the model samples, without replacement, only when the
 search first takes it. The value head scores the new node. mctx holds the tree, walks
 down it and backs the values up.
@@ -53,10 +53,10 @@ class _Node(NamedTuple):
   Attributes:
     episode: The episode, `swapped`.
     state: A hash of its world.
-    observed: A hash of the replies since that last changed.
-    action: That led here.
+    observed: A hash of the observations since the world last changed.
+    action: The action that led here.
     tried: `[width]` actions, those of its children.
-    gained: The rewards on the way.
+    gained: The sum of the rewards on the way.
     closed: Whether nothing more is to be found below it.
     going: Whether this episode's search goes on; the same at all its nodes.
     real: False if it was made while only other episodes of the batch searched.
@@ -83,9 +83,7 @@ def search(
 ) -> tuple[Plan, jax.Array]:
   """Searches from each running episode, until it finds a win or its budget is spent.
 
-  Returns:
-    The whole way to that win, or else the best first action; and `[N]` int32, the
-    turns that each search simulated.
+  Returns the way to that win or else the best first action, and the turns simulated.
   """
   count, _, longest = blank.ids.shape
   keys = fold(fold(keys, _KEYS), episode.env.time)
@@ -97,18 +95,9 @@ def search(
     shape = (count, *shape, longest)
     return Action(jnp.full(shape, -1), jnp.zeros(shape))
 
-  def node(
-    episode: ActorState, observed: Any, action: Action, gained: Any, going: Any
-  ) -> _Node:
-    found = (
-      swapped(episode),
-      episode.world_hash,
-      observed,
-      action,
-      untried(config.width),
-      gained,
-    )
-    return _Node(*found, closed=~episode.running, going=going, real=going)
+  def node(state: Any, observed: Any, action: Action, gained: Any, going: Any) -> _Node:
+    found = swapped(state), state.world_hash, observed, action
+    return _Node(*found, untried(config.width), gained, ~state.running, going, going)
 
   def expand(_: Any, key: jax.Array, edge: Any, parent: _Node) -> tuple[Any, _Node]:
     own, going = fold(keys, jax.random.bits(key)), parent.going
@@ -166,9 +155,7 @@ def peek_value(
   return state._replace(decode=state.decode.replace(cache=cache)), value
 
 
-def untried_token(
-  distribution: Distribution, tried: Action, token: NextToken
-) -> tuple[Any, ...]:
+def untried_token(distribution: Distribution, tried: Action, token: NextToken) -> Any:
   """Samples so that none of the `[R, W]` tried actions is drawn again.
 
   Each tried action that began like the present one takes the probability of all its
@@ -176,9 +163,7 @@ def untried_token(
   """
 
   @jax.vmap
-  def reweight(
-    tried: Action, so_far: Action, index: jax.Array, probs: jax.Array
-  ) -> jax.Array:
+  def reweight(tried: Action, so_far: Action, index: Any, probs: Any) -> jax.Array:
     past, ids = jnp.arange(len(so_far.ids)) < index, tried.ids[:, index]
     alike = jnp.all((tried.ids == so_far.ids) | ~past, -1) & (ids >= 0)
     spent = alike * jnp.exp(jnp.sum(tried.log_probs * ~past, -1))
@@ -238,12 +223,9 @@ def _adopted(tree: mctx.Tree, new: jax.Array) -> mctx.Tree:
   nodes, edge = tree.embeddings, (tree.parents[new], tree.action_from_parent[new])
   tried = jax.tree.map(lambda x, y: x.at[edge].set(y[new]), nodes.tried, nodes.action)
   time, earlier = nodes.episode.env.time, jnp.arange(len(nodes.state)) < new
-  known = (
-    earlier
-    & (nodes.state == nodes.state[new])
-    & (nodes.observed == nodes.observed[new])
-  )
-  known = jnp.any(known & (time <= time[new]) & (nodes.gained >= nodes.gained[new]))
+  same = (nodes.state == nodes.state[new]) & (nodes.observed == nodes.observed[new])
+  better = (time <= time[new]) & (nodes.gained >= nodes.gained[new])
+  known = jnp.any(earlier & same & better)
 
   def changed(**fields: jax.Array) -> mctx.Tree:
     return dataclasses.replace(tree, embeddings=nodes._replace(tried=tried, **fields))  # type: ignore[arg-type,type-var]
@@ -269,10 +251,8 @@ def _plan(tree: mctx.Tree, plan: Plan) -> Plan:
 
   def step_up(state: tuple[jax.Array, Plan]) -> tuple[jax.Array, Plan]:
     at, parent = state[0], tree.parents[state[0]]
-    entry, turn = (
-      Plan(nodes.action.ids[at], nodes.state[parent]),
-      nodes.episode.env.time,
-    )
+    entry = Plan(nodes.action.ids[at], nodes.state[parent])
+    turn = nodes.episode.env.time
     return parent, jax.tree.map(lambda x, y: x.at[turn[parent]].set(y), state[1], entry)
 
   last = jnp.where(won.any(), jnp.argmax(won), step)

@@ -1,17 +1,17 @@
 """A batch whose tasks the model has just set (arXiv:2505.03335, arXiv:2508.05004)."""
 
-import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
 
-from arl_jax.config.rollout import RolloutConfig
+from arl_jax.config.root import Config
 from arl_jax.envs.base import EnvState
 from arl_jax.rollout.actor import Actor
 from arl_jax.rollout.base import BatchSpec, Snapshot, Tasks
 from arl_jax.rollout.compiled import CompiledRollout, Reset
 from arl_jax.sampling.keys import of_batch
-from arl_jax.trajectory import Ending, Trajectory
+from arl_jax.trajectory import Ending, Trajectory, edited
 
 _REWARDS = "learnable", "repeated"
 _KEYS = 2**31 + 1  # What the batch's key is folded with, as no group has this number.
@@ -25,9 +25,9 @@ class ProposingRollout(CompiledRollout):
   unsound proposal get the next sound one. The environment is a `Proposing` one.
   """
 
-  def __init__(self, actor: Actor, config: RolloutConfig, novelty: float):
-    super().__init__(actor, config)
-    self.members, self._novelty = ("solver", "proposer"), novelty
+  def __init__(self, actor: Actor, config: Config):
+    super().__init__(actor, config.rollout)
+    self.members, self._novelty = ("solver", "proposer"), config.self_training.novelty
 
   def blank(self) -> Trajectory:
     groups, size = self.config.groups, self.config.group_size
@@ -38,10 +38,7 @@ class ProposingRollout(CompiledRollout):
   ) -> Trajectory:
     params, count = self.env.default_params, len(tasks.seed)
 
-    def play(
-      tasks: Tasks, reset: Reset, keys: jax.Array
-    ) -> tuple[Trajectory, EnvState]:
-      return self._turns(snapshot, tasks, reset, keys, params)
+    play = functools.partial(self._turns, snapshot, env_params=params)
 
     # No agent is shown the drawn tasks. They only give the states their shapes.
     asking = jax.vmap(self.env.asking)(self._reset(tasks, params)[1])
@@ -67,8 +64,7 @@ class ProposingRollout(CompiledRollout):
     paid = {
       x: nothing.at[:, 0].set(sound * y) for x, y in zip(_REWARDS, earned, strict=True)
     }
-    episodes = dataclasses.replace(proposed.episodes, task=sound * task)
-    proposed = dataclasses.replace(proposed.with_rewards(**paid), episodes=episodes)
+    proposed = edited(proposed.with_rewards(**paid), "episodes", task=sound * task)
     actions = _actions(proposed)
     solved = _with_proposal(_unpaid(solved), jnp.repeat(actions[source], size, 0))
     proposed = _with_proposal(proposed, jnp.full_like(actions, -1))
@@ -82,9 +78,8 @@ class ProposingRollout(CompiledRollout):
 
 def _unpaid(played: Trajectory) -> Trajectory:
   """The episodes, with 0 for each of a proposer's rewards."""
-  return played.with_rewards(
-    **dict.fromkeys(_REWARDS, jnp.zeros(played.turns.valid.shape))
-  )
+  nothing = jnp.zeros(played.turns.valid.shape)
+  return played.with_rewards(**dict.fromkeys(_REWARDS, nothing))
 
 
 def _actions(proposed: Trajectory) -> jax.Array:
@@ -95,5 +90,4 @@ def _actions(proposed: Trajectory) -> jax.Array:
 
 
 def _with_proposal(played: Trajectory, actions: jax.Array) -> Trajectory:
-  episodes = dataclasses.replace(played.episodes, given={"proposal": actions})
-  return dataclasses.replace(played, episodes=episodes)
+  return edited(played, "episodes", given={"proposal": actions})

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import optax
 
 from arl_jax.envs.base import EnvState, TextEnv
-from arl_jax.envs.wrapper import Layered, Layers, Passed
+from arl_jax.envs.wrapper import AfterStep, Layered, Layers, Passed
 from arl_jax.errors import UsageError
 from arl_jax.text.grammar import Legal
 from arl_jax.text.script import TASK
@@ -49,16 +49,16 @@ class Proposing(Layered):
   def posed(self, state: EnvState) -> tuple[jax.Array, EnvState]:
     """As `reset_env`, with the task that an episode has ended by proposing."""
     inner, statement = state.world.inner, state.world.own.statement
-    world = Layers(inner, self.entered(inner, statement))
+    world = Layers(inner, self.init_state(inner, statement))
     return self.translated(statement), inner.replace(world=world)
 
   def member(self, state: EnvState) -> jax.Array:
     return state.world.own.proposes.astype(jnp.int32)
 
-  def entered(self, inner: EnvState, shown: jax.Array) -> Role:
+  def init_state(self, inner: EnvState, shown: jax.Array) -> Role:
     return Role(jnp.array(False), shown)
 
-  def begun(self, own: Role, inner: EnvState, opening: jax.Array) -> Role:
+  def after_begin(self, own: Role, inner: EnvState, opening: jax.Array) -> Role:
     return own
 
   def takes(self, world: Layers, parsed: jax.Array) -> jax.Array:
@@ -68,9 +68,7 @@ class Proposing(Layered):
     proposes = world.own.proposes
     return {**self.legal_inside(world, params, ~proposes), _SET: proposes}
 
-  def answered(
-    self, world: Layers, passed: Passed
-  ) -> tuple[Layers, jax.Array, jax.Array, dict[str, Any]]:
+  def after_step(self, world: Layers, passed: Passed) -> AfterStep:
     env, (chosen, slots), proposes = self._env, passed.command, world.own.proposes
     made, values, sound = env.propose(slots[_SET], env.default_params)
     task = env.task_hash(made)
@@ -83,4 +81,4 @@ class Proposing(Layered):
     ending = jnp.select(
       [sound, proposes], [Ending.SUCCESS, Ending.FAILURE], passed.inner.ending
     )
-    return after, self.translated(passed.reply), ending, self.judged(passed, sound)
+    return after, self.translated(passed.reply), ending, self.step_info(passed, sound)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from arl_jax.config.features import VisionConfig
 from arl_jax.envs.base import EnvState, TextEnv
-from arl_jax.envs.wrapper import Layered, Layers, Passed
+from arl_jax.envs.wrapper import AfterStep, Layered, Layers, Passed
 from arl_jax.errors import UsageError
 from arl_jax.text.grammar import Legal
 from arl_jax.text.script import Script
@@ -38,7 +38,7 @@ class Pixels(Layered):
     super().__init__(env, script, commands)
     self._settings, self.max_turns = settings, env.max_turns * (1 + settings.look)
 
-  def entered(self, inner: EnvState, shown: jax.Array) -> jax.Array:
+  def init_state(self, inner: EnvState, shown: jax.Array) -> jax.Array:
     return jnp.int32(_WHOLE)
 
   def translated(self, phrases: jax.Array) -> jax.Array:
@@ -49,12 +49,10 @@ class Pixels(Layered):
       return super().legal(world, params)
     return {**self.legal_inside(world, params, True), _LOOK: world.own == _WHOLE}
 
-  def answered(
-    self, world: Layers, passed: Passed
-  ) -> tuple[Layers, jax.Array, jax.Array, dict[str, Any]]:
+  def after_step(self, world: Layers, passed: Passed) -> AfterStep:
     quarter, info = world.own, passed.info
     if self._settings.look:
-      info = self.judged(passed, world.own == _WHOLE, looks=1)
+      info = self.step_info(passed, world.own == _WHOLE, looks=1)
       asked = jnp.where(info["valid"], passed.command.slots[_LOOK]["quarter"], quarter)
       quarter = jnp.where(passed.taken, asked, _WHOLE)
     reply = jnp.where(info["valid"], self.say("picture"), self.say("invalid"))

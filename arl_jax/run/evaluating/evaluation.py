@@ -17,20 +17,11 @@ from arl_jax.run.evaluating import outcomes, subjects
 from arl_jax.run.evaluating.held_out import HeldOut
 from arl_jax.run.evaluating.subjects import Subject
 from arl_jax.run.storage.folder import RunFolder
-from arl_jax.run.storage.trained import Trained
+from arl_jax.run.storage.trained import CONDITIONS, Trained
 from arl_jax.run.system import machine
 
 RESULT = "eval.json"
 _FEW = 20  # With fewer hosted test tasks, the summary has a warning.
-_CONDITIONS = (
-  "perturb",
-  "reward",
-  "search",
-  "memory",
-  "reflection",
-  "opponent",
-  "vision",
-)
 
 Result = dict[str, Any]
 
@@ -134,7 +125,7 @@ def _play(subject: Subject) -> Result:
     "commands": config.agent.commands,
     "temperature": config.agent.temperature,
     **{x: getattr(config.eval, x) for x in ("seed", "samples", "choose")},
-    **{x: dataclasses.asdict(getattr(config, x)) for x in _CONDITIONS},
+    **{x: dataclasses.asdict(getattr(config, x)) for x in CONDITIONS},
   }
   won = played.won.ravel().astype(int).tolist()
   result |= parts.setup.test_facts(parts.loader.policy, subject.stored, won)

@@ -56,9 +56,8 @@ class Evaluator:
     self._key = jax.random.fold_in(jax.random.key(config.eval.seed), _EVALUATION)
     replicated = sharding.named(play.policy.mesh)
     self._rewarded = jax.jit(self._with_rewards, out_shardings=replicated)
-    self._batch = (
-      jax.jit(self._played, out_shardings=replicated) if play.jittable else self._played
-    )
+    jitted = jax.jit(self._played, out_shardings=replicated)
+    self._batch = jitted if play.jittable else self._played
 
   def outcomes(self, states: Sequence[TrainState]) -> Outcomes:
     """The outcomes of each state's policy, one state for each seed."""
@@ -74,22 +73,20 @@ class Evaluator:
   def batches(self, state: TrainState) -> Iterator[tuple[Trajectory, range]]:
     """Batches on the host, with their tasks' indices. The last may go past `count`."""
     state = TrainState.to_test(state.weights, state.aux_models, np.int32(state.step))
-    carried = self._hooks.define("init") and self._hooks.init(self._play.blank())
+    carried = self._hooks.init(self._play.blank()) if self._hooks.define("init") else {}
     with contextlib.closing(self._play):
       for first in range(0, self.count, self._groups):
         stop = min(first + self._groups, self.count)
-        played, carried = jax.device_get(
-          self._batch(state.replace(carried=carried or {}), first, stop)
-        )
+        state = state.replace(carried=carried)
+        played, carried = jax.device_get(self._batch(state, first, stop))
         self.parts.setup.check_test(played)
         yield played, range(first, first + self._groups)
 
   def _played(self, state: TrainState, first: int, stop: int) -> _Rewarded:
     spec = BatchSpec(self._key, (self.config.eval.seed,), (first, stop), first, True)
-    tasks = self._hooks.bind(state, self._key).edit(
-      "choose_tasks", self._play.draw_tasks(spec)
-    )
-    return self._rewarded(state, self._play(state, tasks, spec))
+    hooks = self._hooks.bind(state, self._key)
+    tasks = hooks.edit("choose_tasks", self._play.draw_tasks(spec))
+    return self._rewarded(state, self._play(state.snapshot, tasks, spec))
 
   def _with_rewards(self, state: TrainState, played: Trajectory) -> _Rewarded:
     hooks = self._hooks.bind(state, self._key)

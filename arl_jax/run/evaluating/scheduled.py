@@ -1,10 +1,10 @@
 """Periodic evaluation during training (`--eval.every`)."""
 
+from typing import Any
+
 from arl_jax import sharding
 from arl_jax.config.root import Config
-from arl_jax.learn.offline import OfflineTrainer
 from arl_jax.learn.state import TrainState
-from arl_jax.learn.trainer import Trainer
 from arl_jax.run.evaluating import outcomes
 from arl_jax.run.evaluating.evaluator import Evaluator
 from arl_jax.run.evaluating.held_out import HeldOut
@@ -14,13 +14,10 @@ from arl_jax.run.setup.parts import Parts
 class Scheduled:
   """Evaluates the current state as `arl-jax eval` would, without affecting training."""
 
-  def __init__(self, config: Config, parts: Parts, trainer: Trainer):
+  def __init__(self, config: Config, parts: Parts, trainer: Any):
     self._seeds, self._like = config.seeds, trainer.layout.abstract
-    self._test = (
-      HeldOut(trainer)
-      if isinstance(trainer, OfflineTrainer)
-      else Evaluator(config, parts, config)
-    )
+    offline = config.algo.is_offline
+    self._test = HeldOut(trainer) if offline else Evaluator(config, parts, config)
 
   def measure(self, state: TrainState) -> dict[str, float]:
     """Metrics named `eval/...`. All processes must call this together."""

@@ -16,7 +16,7 @@ from arl_jax.run.evaluating.evaluator import Evaluator
 from arl_jax.run.setup import resolving
 from arl_jax.run.setup.parts import open_parts
 from arl_jax.run.storage import trained
-from arl_jax.run.storage.folder import UPKEEP, differences
+from arl_jax.run.storage.folder import MAY_CHANGE, differences
 from arl_jax.run.storage.trained import Trained
 from arl_jax.run.system import machine
 
@@ -38,7 +38,7 @@ def open_run(workdir: str | os.PathLike[str], overrides: Mapping[str, Any]) -> T
 def changes(config: Config, other: Config) -> dict[str, str]:
   """The values in `config` that differ from `other`'s and can change a result."""
   found = differences(config, other)
-  return {name: str(x) for name, x, _ in found if not name.startswith(UPKEEP)}
+  return {name: str(x) for name, x, _ in found if not name.startswith(MAY_CHANGE)}
 
 
 def of_run(run: Trained) -> Subject:

@@ -26,7 +26,7 @@ from arl_jax.run.system import machine
 from arl_jax.trajectory import Ending, Trajectory
 
 # A changed condition is there to be found as a difference, or not to matter.
-_CONDITIONS = (*folders.UPKEEP, "env.", "tasks.", "reward.", "perturb.")
+_CONDITIONS = (*folders.MAY_CHANGE, "env.", "tasks.", "reward.", "perturb.")
 _NEEDS_WEIGHTS = "as it needs a model's weights"
 _UNCHECKED = {
   **{x: f"the reward {x!r}, {_NEEDS_WEIGHTS}" for x in REWARD_MODELS},

@@ -5,7 +5,7 @@ import math
 from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
-from arl_jax._utils.strings import shared_start
+from arl_jax._utils.strings import common_prefix
 from arl_jax.run.storage import conversation
 from arl_jax.run.storage.episodes import Record
 from arl_jax.text.chat import Chat
@@ -126,7 +126,7 @@ def _shown(*values: Any) -> list[str]:
   """Of long values, the part in which they begin to differ."""
   start = 0
   if {*map(type, values)} in ({str}, {list}) and max(map(len, values)) > _SHOWN:
-    start = max(len(shared_start(values)) - _SHOWN // 4, 0)
+    start = max(len(common_prefix(values)) - _SHOWN // 4, 0)
 
   def shown(value: Any) -> str:
     if type(value) not in (str, list):

@@ -7,7 +7,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from arl_jax.envs.base import TextEnv
 from arl_jax.models.interface import Model, Params
 from arl_jax.rollout.actor import ActorParams, ActorState
 from arl_jax.rollout.extending import InputHook
@@ -25,14 +24,13 @@ def stand_in(policy: Policy) -> tuple[Policy, Params]:
   return standing, {"model": model.init(jax.random.key(0))}
 
 
-def forced(stops: tuple[int, ...], ids: jax.Array, token: NextToken) -> tuple[Any, ...]:
+def forced(policy: Policy, ids: jax.Array, token: NextToken) -> tuple[Any, ...]:
   """Chooses from `[R, n]` ids, or where none is given or allowed, another token."""
-  rows, support, choices = (
-    jnp.arange(len(ids)),
-    token.allowed.support,
-    token.allowed.choices,
-  )
+  rows = jnp.arange(len(ids))
+  support = token.allowed.support
+  choices = token.allowed.choices
   wanted = ids.at[rows, token.place].get(mode="fill", fill_value=-1)
+  stops = policy.actions.chat.stop_ids
   listed, going_on = support == Support.LISTED, support == Support.ANY_BUT_STOP
   barred = going_on & jnp.isin(wanted, jnp.array(stops))
   fits = (wanted >= 0) & jnp.where(listed, (choices == wanted[:, None]).any(1), ~barred)
@@ -44,20 +42,15 @@ def forced(stops: tuple[int, ...], ids: jax.Array, token: NextToken) -> tuple[An
 class Forcing(InputHook):
   """Forces the `actions` in `Tasks.given` for its `seat`, and `moves` for others."""
 
-  name = "forcing"
-
-  def __init__(self, policy: Policy, env: TextEnv):
-    self._stops, self._env = tuple(policy.actions.chat.stop_ids), env
-
   def __call__(
     self, params: ActorParams, state: ActorState, inputs: GenerateInputs
   ) -> tuple[ActorState, GenerateInputs]:
     given, each = params.start.given, jnp.arange(len(inputs.active))
     ids = given["actions"][each, state.turn]
     if "moves" in given:
-      own = given["seat"] == jax.vmap(self._env.scene)(state.env.world).seat
+      own = given["seat"] == jax.vmap(self.env.scene)(state.env.world).seat
       ids = jnp.where(own[:, None], ids, given["moves"][each, state.env.time])
-    return state, inputs._replace(choose=lambda x: forced(self._stops, ids, x))
+    return state, inputs._replace(choose=lambda x: forced(self.policy, ids, x))
 
 
 class _Hollow(Model):

@@ -65,17 +65,15 @@ class CompiledReplay:
     policy, weights = forcing.stand_in(parts.loader.policy)
     config, env = _apart(config), parts.setup.env
     opponent = policy if config.opponent.model else None
-    actor = build.plain_actor(
-      config, env, policy, opponent, forcing.Forcing(policy, env)
-    )
+    actor = build.plain_actor(config, env, policy, opponent, forcing.Forcing)
     self.rollout = rollout = build.compiled_rollout(config, actor, True)
     state = TrainState.to_test(weights, {"opponent": weights}, 0)
-    spec, self._shape = (
-      BatchSpec(jax.random.key(0)),
-      (env.max_turns, policy.actions.longest),
-    )
+    spec = BatchSpec(jax.random.key(0))
+    self._shape = (env.max_turns, policy.actions.longest)
     self._play = jax.jit(
-      lambda tasks, seeds: rollout(state, tasks, spec, jax.random.wrap_key_data(seeds))
+      lambda tasks, seeds: rollout(
+        state.snapshot, tasks, spec, jax.random.wrap_key_data(seeds)
+      )
     )
 
     def given() -> Any:
@@ -83,10 +81,8 @@ class CompiledReplay:
       bound = hooks.bind(state.replace(carried=hooks.init(rollout.blank())), spec.key)
       tasks = bound.edit("choose_tasks", rollout.draw_tasks(spec))
       actions = jnp.zeros((len(tasks.seed), *self._shape), int)
-      played = rollout(
-        state, tasks._replace(given=tasks.given | {"actions": actions}), spec
-      )
-      return played.episodes.given
+      tasks = tasks._replace(given=tasks.given | {"actions": actions})
+      return rollout(state.snapshot, tasks, spec).episodes.given
 
     self._given = {
       x: y.shape[1:] for x, y in jax.eval_shape(given).items() if x != "actions"
@@ -126,13 +122,10 @@ class HostedReplay(hosted.HostedRollout):
 
   def __init__(self, config: Config, parts: Parts):
     policy, weights = forcing.stand_in(parts.loader.policy)
-    super().__init__(
-      policy, parts.setup.env, _apart(config).rollout, build.windowing(config)
-    )
+    batch = _apart(config).rollout
+    super().__init__(policy, parts.setup.env, batch, build.windowing(config))
     self.rollout, self._weights = self, self.sampler.weights(weights, 0)
-    self._forced = functools.partial(
-      forcing.forced, tuple(policy.actions.chat.stop_ids)
-    )
+    self._forced = functools.partial(forcing.forced, policy)
 
   def play(self, scripts: Sequence[Script]) -> Played:
     """Plays up to `rollout.group_size` episodes."""
@@ -143,10 +136,8 @@ class HostedReplay(hosted.HostedRollout):
     seeds = np.zeros((self.config.groups, 2), np.uint32)
     seeds[: len(scripts)] = [x.seed for x in scripts]
     keys = jax.random.wrap_key_data(jnp.asarray(seeds))
-    batch = hosted.finished(
-      self._batch(self._weights, chosen, BatchSpec(keys), self.pools[0])
-    )
-    return Played(batch.trajectory, range(len(scripts)), self._faults)
+    batch = self._batch(self._weights, chosen, BatchSpec(keys), self.pools[0])
+    return Played(hosted.finished(batch).trajectory, range(len(scripts)), self._faults)
 
   def _episode_keys(self, key: jax.Array, first: int) -> jax.Array:
     return key
@@ -163,7 +154,7 @@ class HostedReplay(hosted.HostedRollout):
 
   def _ask(
     self, workers: Workers, lane: int, rows: int, requests: Mapping[int, Reset | str]
-  ) -> hosted.Pausing[dict[int, Seen | Fault]]:
+  ) -> hosted.Resumable[dict[int, Seen | Fault]]:
     held = {row: fault for row in requests if (fault := self._withheld(row))}
     sent = {row: x for row, x in requests.items() if row not in held}
     return (yield from super()._ask(workers, lane, rows, sent)) | held
@@ -175,9 +166,8 @@ class HostedReplay(hosted.HostedRollout):
       return Fault(UNREPEATABLE[script.ending], "")
     if turn < 0:
       return None
-    action = (
-      script.actions[turn] if turn < min(script.turns, len(script.actions)) else []
-    )
+    played = script.actions[: script.turns]
+    action = played[turn] if turn < len(played) else []
     # A row that is full has lost the forced end of its last action.
     as_scripted = action and self._episodes[row].reply[: len(action)] == action
     return None if as_scripted else Fault(worker.INFRASTRUCTURE, "")

@@ -65,9 +65,7 @@ class EnvSetup(abc.ABC):
     """The number of test tasks, and how many fit in a batch. `stored` is the run's."""
 
   @abc.abstractmethod
-  def test_facts(
-    self, policy: Policy, stored: Config, won: Sequence[int]
-  ) -> dict[str, Any]:
+  def test_facts(self, policy: Policy, stored: Config, won: list[int]) -> dict:
     """What `eval.json` says of a test beside its scores."""
 
   def check_test(self, played: Trajectory) -> None:  # noqa: B027

@@ -39,11 +39,9 @@ class CompiledSetup(EnvSetup):
 
   def demonstrations(self, count: int, held_out: int) -> Examples:
     config, env, rng = self.config, self.env, random.Random(0)
-    agent, memory, preface = (
-      config.agent,
-      config.memory,
-      env.script.preface(config.agent.note),
-    )
+    agent = config.agent
+    memory = config.memory
+    preface = env.script.preface(config.agent.note)
 
     def contexts(played: scripted.Played, seat: int) -> Iterator[Conversation]:
       """One seat's contexts, each with the turns that it keeps from the last."""
@@ -71,9 +69,8 @@ class CompiledSetup(EnvSetup):
       ]
 
     train = episodes(count, False)
-    return Examples(
-      train, episodes(held_out, True) if held_out else [], layouts.texts(train)
-    )
+    test = episodes(held_out, True) if held_out else []
+    return Examples(train, test, layouts.texts(train))
 
   def show(self, player: str, ask: Callable[[str], str]) -> Iterator[Shown]:
     env, test, preface = self.env, self.config.eval, self.env.script.preface()
@@ -104,9 +101,7 @@ class CompiledSetup(EnvSetup):
     shards = sharding.shards(mesh, "batch")
     return count, shards * math.ceil(min(room / each, count) / shards)
 
-  def test_facts(
-    self, policy: Policy, stored: Config, won: Sequence[int]
-  ) -> dict[str, Any]:
+  def test_facts(self, policy: Policy, stored: Config, won: list[int]) -> dict:
     return {"tasks": "held out" if self.env.test_share else "fresh seeds"}
 
   def check_test(self, played: Trajectory) -> None:

@@ -52,9 +52,8 @@ class HostedSetup(EnvSetup):
     if config.vision.size and type(env).image is HostedEnv.image:
       env.image()  # Which says that there is none.
     recipe = Recipe(registry.resolve(config.env.name)[1], config.env.options, wrappers)
-    bundle = EnvBundle(
-      recipe.wrapped(env), recipe, TaskSet(env, config.tasks), config.reward
-    )
+    tasks = TaskSet(env, config.tasks)
+    bundle = EnvBundle(recipe.wrapped(env), recipe, tasks, config.reward)
     super().__init__(config, bundle, training)
 
   def texts(self) -> Iterator[str]:
@@ -86,12 +85,8 @@ class HostedSetup(EnvSetup):
     texts = (
       [x.first, json.dumps(x.tools), *x.said, *(y.text for y in x.steps)] for x in train
     )
-    return Examples(
-      train,
-      test,
-      (y for x in texts for y in x),
-      functools.partial(_encoded, self.config),
-    )
+    encode = functools.partial(_encoded, self.config)
+    return Examples(train, test, (y for x in texts for y in x), encode)
 
   def show(self, player: str, ask: Callable[[str], str]) -> Iterator[Shown]:
     env, tasks, test = self.env.env, self.env.tasks.test, self.config.eval
@@ -126,9 +121,7 @@ class HostedSetup(EnvSetup):
     tasks = max(min(tasks, at_once or tasks), 1)
     return count, tasks - tasks % sharding.shards(rollout.policy.mesh, "batch") or tasks
 
-  def test_facts(
-    self, policy: Policy, stored: Config, won: Sequence[int]
-  ) -> dict[str, Any]:
+  def test_facts(self, policy: Policy, stored: Config, won: list[int]) -> dict:
     return {
       "tasks": "held out",
       "commands": "constrained" if isinstance(policy.actions, TrieActions) else "free",
@@ -142,10 +135,8 @@ def _encoded(config: Config, policy: Policy, played: Sequence[Played]) -> list[E
   agent, limits = config.agent, config.rollout
   framing = Framing(policy.actions.chat, agent.note, limits.observation_tokens)
   size = limits.context_within(policy.model.max_positions)
-  contexts, windowing = (
-    [],
-    Windowing(config.memory.forget_every, config.memory.kept_turns),
-  )
+  contexts = []
+  windowing = Windowing(config.memory.forget_every, config.memory.kept_turns)
   for episode in played:
     first = framing.first(episode.first, episode.tools)
     window = Window(len(first), size, limits, windowing)

@@ -38,7 +38,7 @@ def assemble(
   dataset = Dataset(
     examples.encode(policy, examples.train),
     own_test or examples.encode(policy, examples.test),
-    functools.partial(chat, config, policy.actions.chat.vocabulary, ()),
+    functools.partial(chat, plain, policy.actions.chat.vocabulary, ()),
     data,
     loss=loss,
     shards=sharding.shards(policy.mesh, "batch"),

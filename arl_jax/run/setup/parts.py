@@ -3,13 +3,14 @@
 import dataclasses
 import functools
 import pathlib
-from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from arl_jax import sharding
+from arl_jax.config.agent import AgentConfig
 from arl_jax.config.algorithm import REWARD_MODELS
 from arl_jax.config.root import Config
 from arl_jax.errors import UsageError
@@ -64,7 +65,7 @@ def open_parts(
   read = functools.cache(lambda: loading.vocabulary(config.model, saved, texts))
   model, load, has_critic = loading.policy_model(config.model, saved, read, mesh)
   words = read()
-  actions = setup.action_space(agent, chat(config, words, model.stop_ids, ""))
+  actions = setup.action_space(agent, chat(agent, words, model.stop_ids, ""))
   dtype, image_size = jnp.dtype(config.model.dtype), config.vision.size
   if image_size and model.vision is None:
     raise UsageError(
@@ -91,11 +92,8 @@ def open_parts(
   return Parts(setup, ModelLoader(policy, load, critic=critic), others)
 
 
-def chat(
-  config: Config, words: Vocabulary, stop_ids: Sequence[int], system: str
-) -> Chat:
+def chat(agent: AgentConfig, words: Vocabulary, stop_ids: Any, system: str) -> Chat:
   """The chat framing, with this system prompt or else the agent's own."""
-  agent = config.agent
   return Chat(
     words,
     system=system or agent.system,
@@ -109,6 +107,6 @@ def _kernel(config: Config, mesh: Mesh) -> attention.Kernel:
   """Fused attention where every host has one that passes its check."""
   wanted = config.model.fused_attention and config.model.dtype == "bfloat16"
   name = machine.fused_kernel() if wanted else ""
-  if not name or machine.largest(not fused.works(name)):
+  if not name or machine.all_max(not fused.works(name)):
     return attention.attention
   return functools.partial(fused.attention, mesh, name)

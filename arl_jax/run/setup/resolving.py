@@ -44,13 +44,10 @@ def resolve(config: Config) -> Config:
 
 def for_step(config: Config) -> Config:
   """The config with a micro-batch size and an importance correction; never stored."""
-  algo, tokens = (
-    config.algo,
-    config.train.microbatch_tokens or machine.microbatch_tokens(),
-  )
-  off_policy = (
-    algo.replay_groups or config.rollout.ahead or config.model.dtype != "float32"
-  )
+  algo = config.algo
+  tokens = config.train.microbatch_tokens or machine.microbatch_tokens()
+  stale = algo.replay_groups or config.rollout.ahead
+  off_policy = stale or config.model.dtype != "float32"
   if algo.correction == "auto" and not algo.is_offline:
     algo = dataclasses.replace(algo, correction="token" if off_policy else "none")
   train = dataclasses.replace(config.train, microbatch_tokens=tokens)

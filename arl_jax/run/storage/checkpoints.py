@@ -211,13 +211,13 @@ class Checkpoints(contextlib.AbstractContextManager["Checkpoints"]):
     for step in steps[steps.index(intact) + 1 :]:
       if finding := self._damage(step, thorough=False):
         damaged[step] = finding
-    machine.largest(0)  # A barrier: every process has checked before any rename.
+    machine.all_max(0)  # A barrier: every process has checked before any rename.
     for step, finding in damaged.items() if machine.is_leader() else ():
       places = (self._folder / f"{step}.damaged{i or ''}" for i in itertools.count())
       place = next(x for x in places if not x.exists())
       self._path(step).rename(place)
       print(f"{finding} It is set aside as {place.name}.", file=sys.stderr)
-    machine.largest(0)
+    machine.all_max(0)
 
 
 def _parts(state: TrainState) -> dict[str, Any]:

@@ -25,7 +25,7 @@ _PACKAGES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "transformers
 # These settings belong to the process and not to the run, so they are not stored.
 _OF_PROCESS = ("workdir", "hosts.", "env.unsandboxed")
 # These settings may change on a resume. They affect only rounding and timeouts.
-UPKEEP = (
+MAY_CHANGE = (
   *_OF_PROCESS,
   "mesh.",
   *(x for x in configs.FIELDS if x.startswith("train.") and x != "train.hooks"),

@@ -22,22 +22,9 @@ from arl_jax.run.storage.folder import RunFolder
 from arl_jax.run.system import machine
 
 # The weights do not depend on these, so they may be overridden for evaluation.
-_OVERRIDABLE = (
-  *folders.UPKEEP,
-  "env.",
-  "tasks.",
-  "reward.",
-  "perturb.",
-  "agent.",
-  "rollout.",
-  "data.",
-  "search.",
-  "memory.",
-  "reflection.",
-  "opponent.",
-  "vision.",
-  "model.dtype",
-)
+CONDITIONS = "perturb", "reward", "search", "memory", "reflection", "opponent", "vision"
+_SECTIONS = *CONDITIONS, "env", "tasks", "agent", "rollout", "data"
+_OVERRIDABLE = *folders.MAY_CHANGE, *(f"{x}." for x in _SECTIONS), "model.dtype"
 
 
 class Trained(NamedTuple):

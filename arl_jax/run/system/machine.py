@@ -102,7 +102,7 @@ def print_once(text: str, file: TextIO | None = None) -> None:
     print(text, file=file)
 
 
-def largest(number: int) -> int:
+def all_max(number: int) -> int:
   """The maximum over all processes. It is a collective, so it is also a barrier."""
   if jax.process_count() == 1:
     return number

@@ -2,15 +2,10 @@
 
 import dataclasses
 
+from arl_jax.config import features
 from arl_jax.config.algorithm import Algorithm
 from arl_jax.config.data import DataConfig, DemosConfig
 from arl_jax.config.env import RewardConfig
-from arl_jax.config.features import (
-  CurriculumConfig,
-  OpponentConfig,
-  SearchConfig,
-  SelfTrainingConfig,
-)
 from arl_jax.config.optimizer import OptimizerConfig
 from arl_jax.config.root import Config
 from arl_jax.config.run import EvalConfig
@@ -29,11 +24,11 @@ def stage(config: Config) -> Config:
     workdir=_folder(config),
     seeds=1,
     demos=DemosConfig(),
-    curriculum=CurriculumConfig(),
+    curriculum=features.CurriculumConfig(),
     reward=RewardConfig(),
-    search=SearchConfig(),
-    self_training=SelfTrainingConfig(propose=config.self_training.propose),
-    opponent=OpponentConfig(),
+    search=features.SearchConfig(),
+    self_training=features.SelfTrainingConfig(propose=config.self_training.propose),
+    opponent=features.OpponentConfig(),
     rollout=dataclasses.replace(config.rollout, groups=8, group_size=8, ahead=0),
     algo=Algorithm(name="sft"),
     data=DataConfig(

@@ -68,7 +68,7 @@ def _train(config: Config, folder: RunFolder) -> TrainState:
   if resumes or logged:
     # The replay buffer's shape depends on `rollout.choices`.
     fixed = ["rollout.choices"] * bool(config.algo.replay_groups)
-    folder.check_same(config, tuple(x for x in folders.UPKEEP if x not in fixed))
+    folder.check_same(config, tuple(x for x in folders.MAY_CHANGE if x not in fixed))
   saved = folder.local / folders.MODEL
   trainer, parts = build.assemble(config, saved if resumes else None)
   if not resumes:
@@ -77,7 +77,7 @@ def _train(config: Config, folder: RunFolder) -> TrainState:
     memory.check("Loading the model, with its optimizer,", needed, one)
   if config.demos.steps and not resumes:
     train(demos.stage(config))
-    machine.largest(0)  # Waits until the leader has written that run's files.
+    machine.all_max(0)  # Waits until the leader has written that run's files.
     trainer, parts = build.assemble(demos.after(config), None)
   jitted = JittedStep(trainer, config)
 
@@ -145,7 +145,7 @@ def _run(
     checkpoints.save(step, state, _score(config, recent))
 
   while step < config.train.steps:
-    if number := machine.largest(max(received, default=0)):
+    if number := machine.all_max(max(received, default=0)):
       received.append(number)
       break
     started = time.perf_counter()

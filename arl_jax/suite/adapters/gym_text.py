@@ -8,7 +8,7 @@ from typing import Any
 from unittest import mock
 
 from arl_jax._utils import imports
-from arl_jax._utils.strings import without_middle
+from arl_jax._utils.strings import truncate_middle
 from arl_jax.errors import UsageError, unknown
 from arl_jax.hosted.base import Step, Task, column
 from arl_jax.suite.adapters import shared
@@ -109,7 +109,7 @@ class GymText(shared.Seeded):
       if self._legal_key not in info:
         raise unknown("legal_key", self._legal_key, info)
       self._legal = [str(x) for x in info[self._legal_key]]
-    return without_middle(observation, self._max_chars)
+    return truncate_middle(observation, self._max_chars)
 
   def _require(self) -> None:
     imports.require("gymnasium", "gymnasium")

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from arl_jax._utils import imports
-from arl_jax._utils.strings import without_middle
+from arl_jax._utils.strings import truncate_middle
 from arl_jax.errors import InfrastructureError, UsageError, check_at_least, unknown
 from arl_jax.hosted.base import Step, Task
 from arl_jax.suite.adapters import shared
@@ -139,7 +139,7 @@ class OpenEnv(shared.Seeded):
   def _refused(self, error: Mapping[str, Any]) -> Step:
     """The step for an action that the server answered with an error."""
     if error.get("code") == "EXECUTION_ERROR":
-      text = without_middle(f"Error: {error.get('message')}", self._max_chars)
+      text = truncate_middle(f"Error: {error.get('message')}", self._max_chars)
       return Step(text, info={"valid": False})
     if error.get("code") != "VALIDATION_ERROR":
       raise self._fault(error.get("message"))
@@ -148,7 +148,7 @@ class OpenEnv(shared.Seeded):
     misnamed = any(x["type"] in ("missing", "extra_forbidden") for x in faults)
     if self._action_field and misnamed:
       raise self._fault(f"action_field does not fit its actions ({text})")
-    text = without_middle(f"Invalid action. {text}", self._max_chars)
+    text = truncate_middle(f"Invalid action. {text}", self._max_chars)
     return Step(text, info={"valid": False})
 
   def _fault(self, cause: object) -> InfrastructureError:
@@ -169,7 +169,7 @@ class OpenEnv(shared.Seeded):
       for name in names
       if (value := observation[name]) not in (None, "")
     ]
-    return without_middle("\n".join(lines), self._max_chars)
+    return truncate_middle("\n".join(lines), self._max_chars)
 
 
 def _session_url(url: str) -> tuple[str, str]:

@@ -12,7 +12,7 @@ from typing import Any
 from unittest import mock
 
 from arl_jax._utils import imports
-from arl_jax._utils.strings import without_middle
+from arl_jax._utils.strings import truncate_middle
 from arl_jax.errors import InfrastructureError, UsageError, check_at_least, unknown
 from arl_jax.hosted.base import HostedEnv, Step, Task
 from arl_jax.suite.adapters import shared
@@ -205,4 +205,4 @@ class ScienceWorld(HostedEnv):
 
   def _tidy(self, text: str) -> str:
     text = re.sub(r"\s*\n\s*", "\n", text.strip()).replace("\t", " ")
-    return without_middle(text, self._max_chars)
+    return truncate_middle(text, self._max_chars)

@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from arl_jax._utils import imports
-from arl_jax._utils.strings import without_middle
+from arl_jax._utils.strings import truncate_middle
 from arl_jax.errors import UsageError, check_at_least, check_range, unknown
 from arl_jax.hosted.base import HostedEnv, Step, Task, column
 from arl_jax.suite.adapters import shared
@@ -100,7 +100,7 @@ class TextCraft(HostedEnv):
       text = "No recipe has those ingredients in those amounts."
     text = text.replace("minecraft:", "").replace("_", " ").strip()
     info = {"valid": text.startswith(_ACCEPTED), "state": str(self._held())}
-    return Step(without_middle(text, 500), float(reward), won, info=info)
+    return Step(truncate_middle(text, 500), float(reward), won, info=info)
 
   def legal(self) -> Sequence[str]:
     """`get` for the recipes' raw inputs, and each craft that the inventory allows."""

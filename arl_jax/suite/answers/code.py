@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from arl_jax import sandbox
-from arl_jax._utils.strings import without_end
+from arl_jax._utils.strings import truncate_end
 from arl_jax.errors import UsageError, check_at_least
 from arl_jax.graders import code as grader
 from arl_jax.hosted.base import HostedEnv, Step, Task, column
@@ -94,7 +94,7 @@ class Code(HostedEnv):
       lines = [prompt, f"Define: {', '.join(task['wanted'])}."]
     if self._shown:
       lines += ["It must pass this, and hidden tests:"]
-      lines += [without_end(test, _SHOWN) for test in self._shown]
+      lines += [truncate_end(test, _SHOWN) for test in self._shown]
     return "\n".join([*lines, "Reply with the Python code."])
 
   def step(self, action: str) -> Step:
@@ -130,7 +130,7 @@ class Code(HostedEnv):
       text = f"{failed[0][1]}\nReply with Python code only."
       return Step(text, terminated=last, info={"valid": False})
     lines = [
-      f"{without_end(test, _SHOWN)}\nFailed: {without_end(fault, _SHOWN)}"
+      f"{truncate_end(test, _SHOWN)}\nFailed: {truncate_end(fault, _SHOWN)}"
       for test, fault in failed[:3]
     ]
     return Step("\n".join([*lines, "Reply with the corrected code."]), terminated=last)

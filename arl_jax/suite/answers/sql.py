@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from arl_jax._utils.strings import without_end
+from arl_jax._utils.strings import truncate_end
 from arl_jax.errors import InfrastructureError, UsageError, check_range, unknown
 from arl_jax.graders.sql import Database, QueryError, Result, tokens, unfenced
 from arl_jax.hosted.base import HostedEnv, Step, Task, column
@@ -139,9 +139,9 @@ class Sql(HostedEnv):
       if match := _SUBMIT.fullmatch(command):
         return self._submit(unfenced(match[1]) or self._last)
       found = self._explore(command.rstrip("; \n"))
-      return Step(without_end(found, self._max_chars), info={"answer": ""})
+      return Step(truncate_end(found, self._max_chars), info={"answer": ""})
     except QueryError as error:
-      text = without_end(f"Error: {error}", self._max_chars)
+      text = truncate_end(f"Error: {error}", self._max_chars)
       return Step(text, info={"valid": False})
 
   def expert(self) -> str:
@@ -213,20 +213,20 @@ class Sql(HostedEnv):
     if self._show_columns:
       columns = ([x for x, _ in self._database.columns(table)] for table in names)
       names = [f"{t}({', '.join(x)})" for t, x in zip(names, columns, strict=True)]
-    return without_end(", ".join(names), 4 * self._max_chars)
+    return truncate_end(", ".join(names), 4 * self._max_chars)
 
   def _show(self, result: Result) -> str:
     shown = [result.columns, *result.rows[: self._max_rows]]
     table = "\n".join(" | ".join(map(_cell, row)) for row in shown)
     count = f"\n({len(result.rows)} row{'s' * (len(result.rows) != 1)})"
-    return without_end(table, self._max_chars - len(count)) + count
+    return truncate_end(table, self._max_chars - len(count)) + count
 
 
 def _cell(value: Any) -> str:
   if isinstance(value, bytes):
     return f"<{len(value)} bytes>"
   text = "NULL" if value is None else " ".join(str(value).split())
-  return without_end(text, _CELL_CHARS)
+  return truncate_end(text, _CELL_CHARS)
 
 
 def _hash(name: str) -> bytes:

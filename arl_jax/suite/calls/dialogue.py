@@ -5,7 +5,7 @@ import logging
 from collections.abc import Mapping, Sequence
 
 from arl_jax import consult
-from arl_jax._utils.strings import without_middle
+from arl_jax._utils.strings import truncate_middle
 from arl_jax.errors import UsageError, check_at_least
 from arl_jax.hosted.base import Step, Task
 from arl_jax.suite.calls import withholding
@@ -76,7 +76,7 @@ class Dialogue(FunctionCalls):
       return step
     if not action.strip():
       return Step("Ask me a question, or call the tool.", info={"valid": False})
-    question, task = without_middle(action.strip(), _MAX_MESSAGE), self._task
+    question, task = truncate_middle(action.strip(), _MAX_MESSAGE), self._task
     # The request often has the argument's name, and repeating it is not asking.
     own_words = action.replace(task["prompt"], "")[:_MAX_MESSAGE]
     on_topic = withholding.asks_for(own_words, task["withheld"], task["parameters"])
@@ -100,6 +100,6 @@ class Dialogue(FunctionCalls):
     # The model that plays the user is the assistant of its own conversation.
     messages = [*self._messages, {"role": "user", "content": question}]
     text = consult.complete(self._user_model, messages, max_tokens=48, seed=self._seed)
-    text = without_middle(text.strip(), _MAX_MESSAGE) or "..."
+    text = truncate_middle(text.strip(), _MAX_MESSAGE) or "..."
     self._messages = [*messages, {"role": "assistant", "content": text}]
     return text

@@ -221,7 +221,7 @@ def _describe(goals: Sequence[Goal]) -> str:
   if len(context) > _MAX_PART:
     context = f"...{context[-_MAX_PART:]}"
   count = f" 1 of {len(goals)}" * (len(goals) > 1)
-  return f"{context}Goal{count}: {strings.without_end(goal.conclusion, _MAX_PART)}"
+  return f"{context}Goal{count}: {strings.truncate_end(goal.conclusion, _MAX_PART)}"
 
 
 def _shorten(error: Exception) -> str:

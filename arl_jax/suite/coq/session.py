@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 from xml.sax.saxutils import escape
 
 from arl_jax import sandbox
-from arl_jax._utils.strings import shared_start
+from arl_jax._utils.strings import common_prefix
 from arl_jax.errors import InfrastructureError
 
 _FLAGS = ("-q", "-main-channel", "stdfds", "-async-proofs", "off")
@@ -58,7 +58,7 @@ class Session:
       argv = [self._program, *_FLAGS]
       self._process = sandbox.start(argv, limits=_LIMITS, readable=installed)
       self._states = [_state(self._call("Init", '<option val="none"/>', seconds))]
-    kept = len(shared_start([self._sentences, [*sentences]]))
+    kept = len(common_prefix([self._sentences, [*sentences]]))
     if kept < len(self._sentences):
       self._roll_back(kept, seconds)
     for sentence in sentences[kept:]:

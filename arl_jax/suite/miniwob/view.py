@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from arl_jax._utils.strings import without_end
+from arl_jax._utils.strings import truncate_end
 
 MAX_CHARACTERS = 1500
 MAX_COMMANDS = 300
@@ -77,7 +77,7 @@ class View:
       else:
         line = " | ".join(map(_describe, run))
         lines.append(line if re.match(rf"{kind}\b", line) else f"{kind} {line}")
-    return without_end("\n".join(lines), MAX_CHARACTERS)
+    return truncate_end("\n".join(lines), MAX_CHARACTERS)
 
   def usage(self) -> str:
     """The syntax of the commands that apply to this page."""

@@ -112,7 +112,7 @@ class WikiSearch(HostedEnv):
       self._indexes.popitem()[1].close()
 
   def _show(self, paragraph: Paragraph) -> str:
-    return strings.without_end(f"{paragraph.title}: {paragraph.text}", self._max_chars)
+    return strings.truncate_end(f"{paragraph.title}: {paragraph.text}", self._max_chars)
 
 
 def _pairs(row: Mapping[str, Any], name: str, second: str) -> list[Any]:
