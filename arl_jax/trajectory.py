@@ -110,12 +110,12 @@ class Tokens:
 
   @property
   def sampled(self) -> jax.Array:
-    """`[R, T]` bool, the mask of the policy gradient."""
+    """`[R, T]` bool, the mask of the policy gradient: verl's `response_mask`."""
     return self.source == Source.SAMPLED
 
   @property
   def chosen(self) -> jax.Array:
-    """`[R, T]` bool, the tokens that sampling or search picked from a set."""
+    """`[R, T]` bool, the sampled tokens, and those that search picked, if any."""
     return self.sampled | (self.source == Source.SEARCH)
 
   @property
@@ -145,7 +145,9 @@ class Prefixes:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Rows:
-  """Append-only contexts. A row's first token is never a sampled one.
+  """The tokens after each prompt; normally one row for each episode.
+
+  A row's first token is never a sampled one.
 
   Attributes:
     tokens: `[R, T]`.

@@ -10,7 +10,7 @@ import optax
 from arl_jax import sharding
 from arl_jax.config.algorithm import Algorithm
 from arl_jax.learn import summary
-from arl_jax.learn.groups import join, only, take
+from arl_jax.learn.groups import join, mask_others, take
 from arl_jax.learn.hooks import HookContext, StepHook
 from arl_jax.learn.state import TrainState
 from arl_jax.learn.step import RLTrainer, Stepped
@@ -26,7 +26,7 @@ class Filter(StepHook):
   ) -> Trajectory:
     keep = kept(self.config.algo, context.played)
     context.metrics["kept"] = keep.mean()
-    return only(trajectory, keep)
+    return mask_others(trajectory, keep)
 
 
 def resample(most: int, trainer: RLTrainer, state: TrainState) -> Stepped:

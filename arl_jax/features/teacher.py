@@ -23,4 +23,6 @@ class Teacher(StepHook):
     kl = tokens.log_prob - teacher.log_prob
     context.metrics["teacher_kl"] = jnp.mean(kl, where=tokens.sampled)
     whiten = self.config.algo.normalize
-    return batch._replace(advantages=estimators.masked(-kl, tokens.sampled, whiten))
+    return batch._replace(
+      advantages=estimators.mask_and_whiten(-kl, tokens.sampled, whiten)
+    )

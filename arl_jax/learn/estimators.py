@@ -19,13 +19,13 @@ class Advantages(NamedTuple):
 
   Attributes:
     advantages: Of the sampled tokens; 0 elsewhere.
-    value_targets: What the critic should have said, where `valued`.
-    valued: Bool, where the critic is trained.
+    value_targets: What the critic should have said, where `value_mask`.
+    value_mask: Bool, where the critic is trained.
   """
 
   advantages: jax.Array
   value_targets: jax.Array
-  valued: jax.Array
+  value_mask: jax.Array
 
 
 Estimator = Callable[[Algorithm, Trajectory, jax.Array], jax.Array | Advantages]
@@ -51,19 +51,19 @@ def estimate(
   result = estimator(algo, trajectory, rewards)
   if not isinstance(result, Advantages):
     by_token = result if result.ndim == 2 else result[trajectory.rows.episode, None]
-    valued = mask & algo.critic
+    value_mask = mask & algo.critic
     returns = jax.lax.cumsum(rewards, 1, reverse=True) if algo.critic else 0 * mask
-    result = Advantages(by_token, jnp.float32(returns), valued)
+    result = Advantages(by_token, jnp.float32(returns), value_mask)
   # These two standardise within each group themselves.
   whiten = algo.normalize and algo.estimator not in ("grpo", "gigpo")
-  result = result._replace(advantages=masked(result.advantages, mask, whiten))
+  result = result._replace(advantages=mask_and_whiten(result.advantages, mask, whiten))
   return jax.tree.map(lambda x: x.reshape(shape), result)
 
 
-def masked(values: jax.Array, mask: jax.Array, whiten: bool) -> jax.Array:
+def mask_and_whiten(values: jax.Array, mask: jax.Array, whiten: bool) -> jax.Array:
   """Advantages that are 0 off the mask, and if asked, standardised over the batch."""
   values = jnp.where(mask, values, 0.0)
-  # With no discount this only standardises, and leaves a tie at exactly 0.
+  # With no discount, REINFORCE++ only whitens, and it leaves a tie at exactly 0.
   return advantages.reinforce_pp(values, mask, gamma=0.0) if whiten else values
 
 

@@ -2,7 +2,10 @@
 
 Each shared prefix is computed once. Its rows' real tokens then go through the model in
 packed micro-batches, and the prefix gets one backward pass, on the sum of their
-gradients. Memory depends on the micro-batch, not on the batch.
+gradients. Memory depends on the micro-batch, not on the batch. The work nests so:
+
+  minibatch > chunk (a few groups) > prefix pass (their packed prompts) > micro-batch
+  (those prompts' packed rows) > lane (a sequence of the model's input) > slot (a token)
 """
 
 import dataclasses
@@ -94,7 +97,7 @@ class PackedForward:
   def gradient(
     self,
     loss: Loss,
-    complete: Callable[[Params], Params],
+    merge_frozen: Callable[[Params], Params],
     trained: Params,
     zeros: Params,
     batch: tuple[Prefixes, Tokens, Any],
@@ -103,34 +106,32 @@ class PackedForward:
 
     Args:
       loss: Takes the targets of the rows that it is given scores for.
-      complete: Adds the frozen weights to the trained ones.
+      merge_frozen: Adds the frozen weights to the trained ones.
       trained: The weights to differentiate, in float32.
       zeros: Float32 zeros like them, laid out as the gradient should be.
       batch: Prefixes, their rows' tokens, and targets: a tree of `[rows, ...]` arrays.
     """
 
-    sums = jax.tree.map(jax.new_ref, zeros)
-    rounded = self.policy.cast(trained)
-
+    grad_sums, cast = jax.tree.map(jax.new_ref, zeros), self.policy.cast(trained)
     large = sum(x.size for x in jax.tree.leaves(trained)) >= _LARGE_GRADIENT
 
-    def add(pull: Any, cotangent: Any, *others: Any) -> Any:
-      """Adds the weights' gradient to the sums, and returns that of the others."""
+    def accumulate(vjp: Any, cotangent: Any, *others: Any) -> Any:
+      """Accumulates the weights' gradient, and returns the `others`' gradients."""
       if large and not self.vmapped:
         # Each layer adds its own part, so no second gradient ever exists. JAX cannot
         # vmap this through a scan over layers.
         wanted = jax.tree.map(lambda _: jax.ad.GradValue(), others)  # type: ignore[attr-defined]
-        return pull.with_refs(sums, *wanted)(cotangent)[1:]
-      grads, *rest = pull(cotangent)
-      for total, part in zip(*map(jax.tree.leaves, (sums, grads)), strict=True):
+        return vjp.with_refs(grad_sums, *wanted)(cotangent)[1:]
+      grads, *rest = vjp(cotangent)
+      for total, part in zip(*map(jax.tree.leaves, (grad_sums, grads)), strict=True):
         total[...] += part
       return rest
 
     def weights(trained: Params) -> Params:
-      return complete(jax.tree.map(_stand_in, rounded, trained))
+      return merge_frozen(jax.tree.map(_stand_in, cast, trained))
 
     def add_pass(chunk: _Chunk, plan: MicrobatchPlan, number: Any, total: Any) -> Any:
-      cache, pull_prefixes = jax.vjp(
+      cache, prefix_vjp = jax.vjp(
         lambda trained: self._prefixes(weights(trained), plan, number), trained
       )
 
@@ -139,15 +140,13 @@ class PackedForward:
           scores, mask = self._microbatch(weights(trained), cache, chunk, plan, index)
           return loss(scores, chunk.targets, mask)
 
-        value, pull, stats = jax.vjp(part, trained, cache, has_aux=True)
-        (to_prefixes,) = add(pull, jnp.ones_like(value), cache)
-        return optax.tree.add(totals, ((value, stats), to_prefixes))
+        value, vjp, stats = jax.vjp(part, trained, cache, has_aux=True)
+        (kv_grads,) = accumulate(vjp, jnp.ones_like(value), cache)
+        return optax.tree.add(totals, ((value, stats), kv_grads))
 
       nothing = optax.tree.zeros_like(cache, jnp.float32)
-      total, to_prefixes = _each_microbatch(
-        plan, number, add_microbatch, (total, nothing)
-      )
-      add(pull_prefixes, optax.tree.cast_like(to_prefixes, cache))
+      total, kv_grads = _each_microbatch(plan, number, add_microbatch, (total, nothing))
+      accumulate(prefix_vjp, optax.tree.cast_like(kv_grads, cache))
       return total
 
     def add_chunk(total: Any, chunk: _Chunk) -> tuple[Any, Any]:
@@ -164,7 +163,7 @@ class PackedForward:
     total = optax.tree.zeros_like(jax.eval_shape(loss, blank, targets, tokens.sampled))
     total, rows = jax.lax.scan(add_chunk, total, chunks)
     total = jax.tree.map(lambda x, y: self._joined(y) if x.ndim else x, total, rows)
-    return total, jax.tree.map(jax.freeze, sums)
+    return total, jax.tree.map(jax.freeze, grad_sums)
 
   @property
   def _shards(self) -> int:

@@ -25,12 +25,12 @@ def join(first: Tables, second: Tables) -> Tables:
   return jax.tree.map(lambda *x: jnp.concatenate(x), first, second)
 
 
-def only(
+def mask_others(
   trajectory: Trajectory, episodes: jax.Array, source: Source = Source.SAMPLED
 ) -> Trajectory:
-  """The batch with no tokens of this source but those of the `[N]` marked episodes.
+  """Takes all but the `[N]` marked episodes out of the loss and of its normalisers.
 
-  The update then skips the other episodes, and they count in no normaliser.
+  The others' tokens of this source are relabelled as forced, which the update skips.
   """
   tokens, others = trajectory.rows.tokens, ~episodes[trajectory.rows.episode, None]
   return trajectory.with_tokens(

@@ -10,6 +10,7 @@ import optax
 
 from arl_jax.errors import UsageError
 from arl_jax.learn.hooks import HookContext, StepHook
+from arl_jax.learn.objective import Batch
 from arl_jax.learn.state import TrainState
 from arl_jax.trajectory import Trajectory
 
@@ -62,13 +63,13 @@ class BoundHooks:
     for name in self._bound:
       if (value := self._call(name, method, value)) is None:
         raise UsageError(f"{name}.{method} returned nothing. Return its input, edited.")
-      rewards = value.turns.rewards if isinstance(value, Trajectory) else {}
-      for reward, x in rewards.items():
-        if x.shape != (wanted := value.turns.valid.shape):
-          raise UsageError(
-            f"{name}.{method} gave the reward {reward!r} the shape {x.shape}. Give one "
-            f"number for each episode and turn, {wanted}."
-          )
+      if isinstance(value, Trajectory):
+        _check_shapes(
+          f"{name}.{method}", value.turns.rewards, value.turns.valid, "turn"
+        )
+      elif isinstance(value, Batch):
+        arrays = {x: getattr(value, x) for x in Batch._fields[2:6]}
+        _check_shapes(f"{name}.{method}", arrays, value.tokens.ids, "token")
     return value
 
   def carried(self) -> dict[str, Any]:
@@ -88,6 +89,8 @@ class BoundHooks:
     hook, context = self._bound[name]
     before, logged = jax.tree.leaves(context.state), len(context.metrics)
     result = getattr(hook, method)(context, *inputs)
+    if method == "loss" and type(hook).loss is not StepHook.loss:
+      _check_shapes(f"{name}.loss", {"loss": result}, inputs[0].log_prob, "token")
     changed = [*map(id, before)] != [*map(id, jax.tree.leaves(context.state))]
     reads = method in ("choose_tasks", "add_rewards", "loss")
     logs = len(context.metrics) > logged
@@ -96,6 +99,15 @@ class BoundHooks:
     for metric in (x for x, y in context.metrics.items() if jnp.ndim(y)):
       raise UsageError(f"{name} logs {metric!r}, which is no scalar. Log its mean.")
     return result
+
+
+def _check_shapes(who: str, arrays: dict[str, Any], like: Any, unit: str) -> None:
+  for name, x in arrays.items():
+    if (shape := getattr(x, "shape", ())) != like.shape:
+      raise UsageError(
+        f"{who} gave {name!r} the shape {shape}. Give one number for each {unit}, "
+        f"{like.shape}."
+      )
 
 
 def _as_arrays(tree: Any) -> Any:

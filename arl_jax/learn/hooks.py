@@ -81,7 +81,7 @@ class StepHook:
     return batch
 
   def loss(self, context: HookContext, scores: Scores, batch: Batch) -> Any:
-    """`[rows, T]`, added to each token's loss. `batch` has those rows, no prefixes."""
+    """`[rows, T]`, added to each token's loss. Other micro-batches' scores are 0."""
     return 0.0
 
   def after_update(self, context: HookContext) -> None:

@@ -58,6 +58,8 @@ class HostedTrainer(RLTrainer):
 
   def collect(self, state: TrainState) -> Stepped:
     """The hooks see the batch later, inside the jitted step."""
+    if self._collector:
+      return self._collector(self, state)
     return state, {}, self.play_batch(state)
 
   def rollout(self, state: TrainState) -> Trajectory:
@@ -68,7 +70,7 @@ class HostedTrainer(RLTrainer):
     step, waited = int(state.step), self._waited()
     staleness = step - self._flights[step].version if step in self._flights else 0
     self._faults.clear()
-    _, metrics, trajectory = self._collect(state)
+    _, metrics, trajectory = self.collect(state)
     if self._algorithm.replay_groups:  # Kept batches must all have one shape.
       trajectory = self.play.resized(trajectory)
     measured: dict[str, Any] = {f"faults/{x}": y for x, y in self._faults.items()}

@@ -61,25 +61,27 @@ class MicrobatchPlan:
     _, groups, width = prefixes.ids.shape
     self._prefixes, self._each, self._size = prefixes, count // groups, size
 
-    self._heads = heads = Packing.fit(budget, groups, width, whole=True)
+    self._prefix_packing = packing = Packing.fit(budget, groups, width, whole=True)
     wanted = lengths.reshape(shards, groups, -1).any(-1)
-    self._head_plan = jax.vmap(heads.plan)(wanted * prefixes.length.clip(1))
-    self.passes = heads.count(self._head_plan)
+    self._prefix_plan = jax.vmap(packing.plan)(wanted * prefixes.length.clip(1))
+    self.passes = packing.count(self._prefix_plan)
 
     longest = self._ids.shape[-1] - 1
-    self.rows = rows = Packing.fit(budget, heads.lanes * self._each, longest, together)
-    start = jnp.repeat(self._head_plan.start, self._each, 1)
-    self._pass_of_row = start // heads.size
+    self.rows = rows = Packing.fit(
+      budget, packing.lanes * self._each, longest, together
+    )
+    start = jnp.repeat(self._prefix_plan.start, self._each, 1)
+    self._pass_of_row = start // packing.size
     # A lane of rows reads one lane of prefixes, and a micro-batch one pass of them.
     opens = [
-      jnp.diff(start // unit, axis=1, prepend=0) > 0 for unit in (heads.size, width)
+      jnp.diff(start // unit, axis=1, prepend=0) > 0 for unit in (packing.size, width)
     ]
     align = jnp.select(opens, [rows.size, rows.width], 1)
     self._plan: Placement = jax.vmap(rows.plan)(lengths, align)
 
   def prefixes(self, index: jax.Array) -> Pass:
     """One pass of prefixes."""
-    slots = jax.vmap(self._heads.slots, (0, None))(self._head_plan, index)
+    slots = jax.vmap(self._prefix_packing.slots, (0, None))(self._prefix_plan, index)
     return Pass(pick(self._prefixes.ids, slots.row, slots.offset), slots.offset, slots)
 
   def microbatches(self, index: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -94,13 +96,13 @@ class MicrobatchPlan:
   def microbatch(self, index: jax.Array) -> tuple[Pass, PrefixView]:
     """Each shard's micro-batch of this `[shards]` number; a negative one is empty."""
     slots = jax.vmap(self.rows.slots)(self._plan, index)
-    group, heads = slots.row // self._each, self._heads
+    group, packing = slots.row // self._each, self._prefix_packing
     start, length = (
-      pick(x, group) for x in (self._head_plan.start, self._prefixes.length)
+      pick(x, group) for x in (self._prefix_plan.start, self._prefixes.length)
     )
-    place = jnp.arange(heads.width) - start[..., None] % heads.width
+    place = jnp.arange(packing.width) - start[..., None] % packing.width
     view = PrefixView(
-      lane=start[..., 0] % heads.size // heads.width,
+      lane=start[..., 0] % packing.size // packing.width,
       mask=(place >= 0) & (place < length[..., None]),
     )
     ids = pick(self._ids, slots.row, slots.offset)

@@ -23,7 +23,7 @@ class Batch(NamedTuple):
   Attributes:
     prefixes: The prompts that the rows continue, one for each group.
     tokens: The record, with the sampler's log-probabilities and values.
-    advantages, value_targets, valued: As in `Advantages`.
+    advantages, value_targets, value_mask: As in `Advantages`.
     ref_log_probs: Under the reference policy; 0 without one.
     old_log_probs: The learner's own, before this step's updates. Only an importance
       correction needs them, and only if the step has several updates.
@@ -34,7 +34,7 @@ class Batch(NamedTuple):
   tokens: Tokens
   advantages: jax.Array
   value_targets: jax.Array
-  valued: jax.Array
+  value_mask: jax.Array
   ref_log_probs: jax.Array
   old_log_probs: jax.Array | None = None
   loss_weights: jax.Array | None = None
@@ -45,8 +45,9 @@ def loss_weights(
 ) -> jax.Array:
   """Weights whose sum with token losses is `losses.aggregate` over these episodes.
 
-  They hold the one global normaliser, so that no micro-batch or device has its own.
-  Tokens that were chosen but not sampled get a mean of their own, for a hook's loss.
+  That function is linear, so its gradient is each token's weight. No micro-batch or
+  device then needs a normaliser of its own. Tokens that were chosen but not sampled
+  get a mean of their own, for a hook's loss.
   """
   mask, given = tokens.sampled.reshape(episodes, -1), tokens.chosen & ~tokens.sampled
   weights = jax.grad(losses.aggregate)(
@@ -74,8 +75,8 @@ class Objective:
   more_losses: Callable[[Scores, Batch], list[Any]] = lambda *_: []
 
   @property
-  def corrects(self) -> bool:
-    """Whether importance weights correct for the sampler's policy."""
+  def uses_tis(self) -> bool:
+    """Whether truncated importance sampling corrects for the sampler's policy."""
     return self.algo.correction in ("token", "sequence")
 
   def __call__(
@@ -94,23 +95,19 @@ class Objective:
       "fresh": fresh,
       "logprob_gap": jnp.where(fresh, jnp.abs(scores.log_prob - tokens.log_prob), 0.0),
     }
-    # With a correction, ratios are clipped around the policy that the step began with,
-    # and weights lead from the sampler to that policy (arXiv:2110.00641).
-    old, weights = tokens.log_prob, jnp.ones(())
-    if self.corrects:
+    # The old policy is the sampler. With TIS it is the learner before this step's
+    # updates, and each token is weighted by pi_old / pi_sampler (arXiv:2110.00641).
+    old, tis = tokens.log_prob, jnp.ones(())
+    if self.uses_tis:
       before = batch.old_log_probs
       old = _constant(scores.log_prob) if before is None else before
-      stats["importance_weight"] = weights = losses.importance_weights(
-        old,
-        tokens.log_prob,
-        mask,
-        level=algo.correction,
-        max_weight=algo.max_weight,
+      stats["importance_weight"] = tis = losses.importance_weights(
+        old, tokens.log_prob, mask, level=algo.correction, max_weight=algo.max_weight
       )
     per_token, stats["clip_fraction"], ratio = self._policy_loss(
       scores.log_prob, old, advantages, mask, tokens.turn
     )
-    per_token = weights * per_token - algo.entropy_coef * scores.entropy
+    per_token = tis * per_token - algo.entropy_coef * scores.entropy
     if algo.kl_coef:
       stats["kl"] = losses.kl(
         scores.log_prob, batch.ref_log_probs, mask, estimator=algo.kl_estimator
@@ -122,7 +119,7 @@ class Objective:
         scores.value,
         tokens.value,
         batch.value_targets,
-        mask & batch.valued,
+        mask & batch.value_mask,
         clip=algo.value_clip or None,
       )
       per_token += algo.value_coef * stats["value_loss"]
@@ -143,8 +140,8 @@ class Objective:
       "weight": jnp.where(trained, batch.loss_weights, 0.0),
       "loss": jnp.where(trained, per_token * batch.loss_weights, 0.0),
     }
-    if self.corrects:
-      trace["importance_weight"] = weights
+    if self.uses_tis:
+      trace["importance_weight"] = tis
     return loss, sums | {"trace": _constant(trace)}
 
   def _policy_loss(
@@ -163,24 +160,24 @@ class Objective:
     def outside(x: jax.Array) -> jax.Array:
       return jnp.where(advantage > 0, x > high, (advantage < 0) & (x < -low))
 
-    shift = jnp.where(mask, _constant(log_prob) - old, 0.0)
+    log_ratio = jnp.where(mask, _constant(log_prob) - old, 0.0)
     if algo.loss == "gmpo":  # It clips each token's log-ratio before the mean.
-      clipped = outside(shift)
-      shift = jnp.where(clipped, jnp.clip(shift, -low, high), shift)
+      clipped = outside(log_ratio)
+      log_ratio = jnp.where(clipped, jnp.clip(log_ratio, -low, high), log_ratio)
       log_prob = jnp.where(clipped, _constant(log_prob), log_prob)
     if algo.ratio != "token":
-      shift = _pooled(shift, mask, turn * (algo.ratio == "turn"))
-    # A token's ratio has the value of the shared one, and its own gradient. Averaged
-    # over a sequence, that is the sequence's loss (GSPO-token, arXiv:2507.18071).
-    inputs = log_prob, _constant(log_prob) - shift, advantage, mask
+      log_ratio = _pooled(log_ratio, mask, turn * (algo.ratio == "turn"))
+    # With ratio=token the second input is just `old`. Otherwise a token's ratio has the
+    # shared ratio's value and its own gradient (GSPO-token, arXiv:2507.18071).
+    inputs = log_prob, _constant(log_prob) - log_ratio, advantage, mask
 
     if algo.loss == "ppo":
       dual = algo.dual_clip or None
       loss = losses.ppo(*inputs, clip_low=low, clip_high=high, dual_clip=dual)
-      clipped = outside(jnp.expm1(shift))
+      clipped = outside(jnp.expm1(log_ratio))
     elif algo.loss == "cispo":
       loss = losses.cispo(*inputs, clip_low=low, clip_high=high)
-      clipped = (jnp.expm1(shift) > high) | (jnp.expm1(shift) < -low)
+      clipped = (jnp.expm1(log_ratio) > high) | (jnp.expm1(log_ratio) < -low)
     elif algo.loss == "sapo":
       loss = losses.sapo(*inputs, tau_pos=algo.tau_pos, tau_neg=algo.tau_neg)
     elif algo.loss == "gmpo":
@@ -195,7 +192,7 @@ class Objective:
           f"{algo.loss} returned the shape {jnp.shape(loss)}. Return one loss for "
           f"each token, {mask.shape}, as arl_jax.losses.ppo does."
         )
-    return loss, clipped, jnp.exp(shift)
+    return loss, clipped, jnp.exp(log_ratio)
 
 
 def _pooled(x: jax.Array, mask: jax.Array, segment: jax.Array) -> jax.Array:

@@ -39,7 +39,7 @@ class OfflineTrainer(Trainer):
 
     with self.policy.precision():
       rows = batch.prefixes, batch.tokens, self._targets(state, batch)
-      state, metrics, sums = self._update(state, loss, rows)
+      state, metrics, sums = self._optimizer_step(state, loss, *rows)
     metrics |= {name: total / count for name, total in sums.items()}
     metrics["examples"] = jnp.asarray(self.dataset.batch_size)
     metrics["trained_tokens"] = batch.tokens.sampled.sum()

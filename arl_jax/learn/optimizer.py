@@ -50,17 +50,17 @@ class Optimizer:
     )
 
   def apply(
-    self, params: Params, state: Any, grads: Params, step: jax.Array, moves: Any = True
+    self, params: Params, state: Any, grads: Params, step: jax.Array, wanted: Any = True
   ) -> tuple[Params, Any, jax.Array]:
     """New weights and optimizer state, and the gradient's norm.
 
-    Unless `moves` is true and that norm is finite, both are returned unchanged.
+    Unless `wanted` is true and that norm is finite, both are returned unchanged.
     """
     norm = optax.tree.norm(grads)
     direction, new_state = self.transformation().update(grads, state, params)
     new_params = optax.tree.add_scale(params, -self.rate(step), direction)
     params, state = optax.tree.where(
-      moves & jnp.isfinite(norm), (new_params, new_state), (params, state)
+      wanted & jnp.isfinite(norm), (new_params, new_state), (params, state)
     )
     return params, state, norm
 

@@ -28,7 +28,7 @@ ROLLOUT, SHUFFLE = range(2)
 
 
 class RLTrainer(Trainer):
-  """Learns from the episodes that its rollout, `play`, plays."""
+  """Online RL. `play` is the `Rollout`, and `advance` is one whole step."""
 
   def __init__(
     self,
@@ -41,17 +41,19 @@ class RLTrainer(Trainer):
     collector: Collector | None = None,
   ):
     self.play, self.hooks, self._estimator = play, hooks, estimator
-    self._collect = functools.partial(collector or type(self).collect, self)
+    self._collector = collector
     super().__init__(config, loader, aux_loaders)
 
   def advance(self, state: TrainState, *_: Any) -> Stepped:
     """Plays a batch of episodes, and learns from them."""
-    state, played, trajectory = self._collect(state)
+    state, rollout_metrics, trajectory = self.collect(state)
     state, metrics, trajectory = self.learn(state, trajectory)
-    return state, metrics | played, trajectory
+    return state, metrics | rollout_metrics, trajectory
 
   def collect(self, state: TrainState) -> Stepped:
-    """Plays the step's batch, and shows it to the hooks. A `Collector` replaces it."""
+    """Plays the step's batch, and shows it to the hooks."""
+    if self._collector:  # Such as DAPO's dynamic sampling, which plays several batches.
+      return self._collector(self, state)
     trajectory = self.play_batch(state)
     return self.after_rollout(state, trajectory), {}, trajectory
 
@@ -70,7 +72,7 @@ class RLTrainer(Trainer):
     with self.policy.precision():
       # 1. Penalties and filters. Only true samples of the policy are trained on.
       shaped = hooks.edit("before_advantages", trajectory)
-      shaped = groups.only(shaped, shaped.episodes.counted)
+      shaped = groups.mask_others(shaped, shaped.episodes.counted)
       prefixes, tokens = shaped.prefixes, shaped.rows.tokens
 
       # 2. The reference policy's log-probabilities, if there is a KL term.
@@ -100,40 +102,43 @@ class RLTrainer(Trainer):
     """One optimizer update for each minibatch of each epoch."""
     algorithm, count = self._algorithm, len(batch.prefixes.length)
     updates = algorithm.epochs * algorithm.minibatches
-    if objective.corrects and updates > 1:
-      old = self._forward.scores(self.policy.cast(state.weights), *batch[:2])
+    if objective.uses_tis and updates > 1:
+      weights = self.policy.cast(state.weights)
+      old = self._forward.scores(weights, batch.prefixes, batch.tokens)
       batch = batch._replace(old_log_probs=old.log_prob)
     key = jax.random.fold_in(key, SHUFFLE)
     order = groups.minibatches(algorithm, batch.tokens, count, key)
+    shuffles = algorithm.minibatches > 1
     most_sampled = self.play.env.max_turns * self.policy.actions.longest
 
-    def update(state: TrainState, chosen: jax.Array) -> tuple[TrainState, Any]:
-      part = groups.take(batch, count, chosen) if algorithm.minibatches > 1 else batch
+    def on_minibatch(state: TrainState, group_ids: jax.Array) -> tuple[TrainState, Any]:
+      part = groups.take(batch, count, group_ids) if shuffles else batch
       part = sharding.constrain(self.policy.mesh, part, "batch")
-      episodes = len(chosen) * self.play.config.group_size
+      episodes = len(group_ids) * self.play.config.group_size
       weights = loss_weights(algorithm.aggregation, part.tokens, episodes, most_sampled)
-      rows = part._replace(prefixes=None, loss_weights=weights)
-      state, metrics, sums = self._update(state, objective, (*part[:2], rows))
+      targets = part._replace(prefixes=None, loss_weights=weights)
+      inputs = part.prefixes, part.tokens, targets
+      state, metrics, sums = self._optimizer_step(state, objective, *inputs)
       return state, (metrics, sums, part.tokens.sampled.sum())
 
-    state, (each, sums, tokens) = jax.lax.scan(update, state, order)
-    busy = (tokens > 0).sum().clip(1)
-    metrics = {name: x.sum() / busy for name, x in each.items()}
-    shuffled = order.reshape(-1, count) if algorithm.minibatches > 1 else None
-    trace = tracing.of_step(sums.pop("trace"), shuffled, algorithm.epochs, busy)
+    state, (each, sums, tokens) = jax.lax.scan(on_minibatch, state, order)
+    nonempty = (tokens > 0).sum().clip(1)
+    metrics = {name: x.sum() / nonempty for name, x in each.items()}
+    shuffled = order.reshape(-1, count) if shuffles else None
+    trace = tracing.of_step(sums.pop("trace"), shuffled, algorithm.epochs, nonempty)
     # Only the first minibatch meets the weights that did the sampling.
     metrics["logprob_gap"] = sums.pop("logprob_gap")[0] / sums.pop("fresh")[0].clip(1)
     metrics |= {x: sums[x].sum() / tokens.sum().clip(1) for x in sums}
     return state, metrics, trace
 
   def rollout(self, state: TrainState) -> Trajectory:
-    """The episodes that the next step learns from."""
-    return self._collect(state)[2]
+    """For users' own loops: the episodes that the next step learns from."""
+    return self.collect(state)[2]
 
   def update(
     self, state: TrainState, trajectory: Trajectory
   ) -> tuple[TrainState, Metrics]:
-    """Learns from a batch, in `epochs * minibatches` optimizer updates."""
+    """For users' own loops: learns from a batch that `rollout` gave."""
     return self.learn(self.after_rollout(state, trajectory), trajectory)[:2]
 
   def after_rollout(self, state: TrainState, trajectory: Trajectory) -> TrainState:

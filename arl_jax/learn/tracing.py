@@ -14,7 +14,7 @@ Trace = dict[str, jax.Array]
 
 
 def of_step(
-  each: Trace, order: jax.Array | None, epochs: int, count: jax.Array
+  each: Trace, order: jax.Array | None, epochs: int, nonempty: jax.Array
 ) -> Trace:
   """Joins the traces of a step's updates, with the rows in the order of the batch.
 
@@ -22,13 +22,13 @@ def of_step(
     each: `[updates, rows, T]` float32 arrays.
     order: `[epochs, groups]`, as they were taken; `None` if they were not shuffled.
     epochs: Passes over the batch.
-    count: The updates that the logged loss is a mean over.
+    nonempty: The updates that the logged loss is a mean over.
   """
   each = jax.tree.map(lambda x: x.reshape(epochs, -1, x.shape[-1]), each)
   if order is not None:
     each = jax.vmap(lambda x, at: groups.take(x, len(at), jnp.argsort(at)))(each, order)
   trace = {name: x[-1] for name, x in each.items()}
-  trace |= {name: each[name].sum(0) / count for name in ("weight", "loss")}
+  trace |= {name: each[name].sum(0) / nonempty for name in ("weight", "loss")}
   return trace | {name: trace[name] > 0 for name in ("trained", "clipped")}
 
 

@@ -102,8 +102,13 @@ class Trainer(abc.ABC):
     weights = merge(state.reference, state.frozen)
     return self._forward.scores(weights, prefixes, tokens).log_prob
 
-  def _update(
-    self, state: TrainState, loss: Loss, batch: tuple[Prefixes, Tokens, Any]
+  def _optimizer_step(
+    self,
+    state: TrainState,
+    loss: Loss,
+    prefixes: Prefixes,
+    tokens: Tokens,
+    targets: Any,
   ) -> tuple[TrainState, Metrics, dict[str, Any]]:
     """One optimizer update, unless no token is trained on. Also the loss's sums."""
 
@@ -111,11 +116,11 @@ class Trainer(abc.ABC):
       return jax.lax.with_sharding_constraint(tree, self.layout.shardings.params)
 
     zeros = like_params(optax.tree.zeros_like(state.params))
-    complete = functools.partial(merge, state.frozen)
+    merge_frozen = functools.partial(merge, state.frozen)
     (value, sums), grads = self._forward.gradient(
-      loss, complete, state.params, zeros, batch
+      loss, merge_frozen, state.params, zeros, (prefixes, tokens, targets)
     )
-    grads, trains = like_params(grads), batch[1].chosen.any()
+    grads, trains = like_params(grads), tokens.chosen.any()
     params, opt_state, norm = self._optimizer.apply(
       state.params, state.opt_state, grads, state.step, trains
     )

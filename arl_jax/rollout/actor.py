@@ -171,11 +171,12 @@ class Actor:
       rewards = rewards | {"token_cost": -env.token_cost * generation.chosen}
     exhausted = played & generation.exhausted
     outcome = Turns(rewards, info["valid"], exhausted, played * state.world_hash, costs)
+    # A vote compares answers by their hashes. A tool call is no answer, and gets 0.
     answer = jax.vmap(hashing.of_tree)(jax.vmap(env.script.grammar.plain)(command))
     for name in costs.keys() & env.call_costs:
       answer *= costs[name] == 0
-    row = generation.bootstrap, state.row, state.decode.buffer
-    transition = Transition(state.running, played, outcome, answer, *row)
+    turn = state.running, played, outcome, answer, generation.bootstrap
+    transition = Transition(*turn, row=state.row, tokens=state.decode.buffer)
     return state._replace(env=after, observation=observation), transition
 
   def _legal(self, states: EnvState, env_params: Any) -> jax.Array | None:

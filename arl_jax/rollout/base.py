@@ -26,14 +26,14 @@ class BatchSpec(NamedTuple):
   Attributes:
     key: Decides generated tasks, the sampling and the environment's chance events.
     seed: Whole numbers that shuffle a finite set of tasks.
-    places: The batch's places in the shuffled stream of such tasks: `[start, stop)`.
+    task_range: The batch's `[start, stop)` in the shuffled stream of such tasks.
     first: The number of its first group, if it is a part of a larger batch.
     test: Whether the tasks are held-out ones.
   """
 
   key: jax.Array
   seed: Any = ()
-  places: tuple[Any, Any] = (0, 0)
+  task_range: tuple[Any, Any] = (0, 0)
   first: Any = 0
   test: bool = False
 

@@ -39,14 +39,14 @@ class TrajectoryBuffer(NamedTuple):
     turns: `[N, K]`.
     rows: `[N, contexts]`, the tokens.
     bootstrap: `[N, contexts]`, as in `Rows`.
-    played: `[N]` int32, the turns played.
+    num_turns: `[N]` int32, the turns played.
     answer: `[N]`, as in `Episodes`.
   """
 
   turns: Turns
   rows: TokenBuffer
   bootstrap: jax.Array
-  played: jax.Array
+  num_turns: jax.Array
   answer: jax.Array
 
   @classmethod
@@ -59,7 +59,7 @@ class TrajectoryBuffer(NamedTuple):
   def add(self, new: Transition) -> "TrajectoryBuffer":
     """Records a turn. A reward for an inactive agent goes to its last turn."""
     each, outcome = jnp.arange(len(new.active)), new.outcome
-    turn = (self.played - ~new.active).clip(0)
+    turn = (self.num_turns - ~new.active).clip(0)
     rewards = {
       x: y.at[each, turn].add(outcome.rewards[x]) for x, y in self.turns.rewards.items()
     }
@@ -73,7 +73,7 @@ class TrajectoryBuffer(NamedTuple):
       dataclasses.replace(turns, rewards=rewards),
       jax.tree.map(lambda x, y: x.at[each, new.row].set(y), self.rows, new.tokens),
       self.bootstrap.at[each, new.row].add(new.active * new.bootstrap),
-      self.played + new.played,
+      self.num_turns + new.played,
       jnp.where(answers, new.answer, self.answer),
     )
 

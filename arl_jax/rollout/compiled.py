@@ -58,7 +58,9 @@ class CompiledRollout(Rollout):
     self, snapshot: Snapshot, tasks: Tasks, spec: BatchSpec, keys: jax.Array
   ) -> Trajectory:
     params = self.env.default_params.replace(test=spec.test)
-    return self._turns(snapshot, tasks, self._reset(tasks, params), keys, params)[0]
+    return self._run_episodes(
+      snapshot, tasks, self._reset(tasks, params), keys, params
+    )[0]
 
   def _reset(self, tasks: Tasks, env_params: Any) -> Reset:
     def reset(seed: jax.Array, difficulty: jax.Array) -> Reset:
@@ -67,7 +69,7 @@ class CompiledRollout(Rollout):
 
     return jax.vmap(reset)(tasks.seed, tasks.difficulty)
 
-  def _turns(
+  def _run_episodes(
     self, snapshot: Snapshot, tasks: Tasks, reset: Reset, keys: Any, env_params: Any
   ) -> tuple[Trajectory, EnvState]:
     """Plays a group from each reset state. Also returns the episodes' last states."""
@@ -100,7 +102,7 @@ class CompiledRollout(Rollout):
       task=last.task,
       task_seed=tasks.seed,
       seed=jax.random.key_data(keys),
-      turns=buffer.played,
+      turns=buffer.num_turns,
       ending=jnp.where(lost, Ending.FAILURE, last.ending),
       difficulty=levels[jnp.arange(len(keys)), member if env.members else 0],
       member=member,

@@ -111,7 +111,7 @@ class HostedRollout(Rollout):
     ]
 
   def draw_tasks(self, spec: BatchSpec) -> Tasks:
-    tasks, (start, stop) = self.env.tasks, spec.places
+    tasks, (start, stop) = self.env.tasks, spec.task_range
     count = len(tasks.test if spec.test else tasks.train)
     chosen = order.shuffled(tuple(map(int, spec.seed)), count, start, stop - start)
     seeds: Any = np.array([(i, 1 + spec.test) for i in chosen], np.uint32)

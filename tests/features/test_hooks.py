@@ -158,6 +158,16 @@ class Growing(StepHook):
     context.state = trajectory.returns
 
 
+class Averaged(StepHook):
+  def loss(self, context, scores, batch):
+    return scores.entropy.mean()
+
+
+class ByRow(StepHook):
+  def before_update(self, context, batch):
+    return batch._replace(advantages=batch.advantages.sum(1))
+
+
 class Wordy(StepHook):
   def before_advantages(self, context, trajectory):
     context.metrics["returns"] = trajectory.returns
@@ -172,6 +182,8 @@ class Wordy(StepHook):
     (Early, "Early.add_rewards cannot keep state or log"),
     (EarlyState, "EarlyState.choose_tasks cannot keep state"),
     (Growing, r"state of Growing changed from the shapes \(\) to \(16,\)"),
+    (Averaged, r"Averaged.loss gave 'loss' the shape \(\). Give one .* each token"),
+    (ByRow, r"ByRow.before_update gave 'advantages' the shape \(16,\)"),
     (Wordy, "'returns', which is no scalar"),
     ([Doubled, Doubled], "same `name`"),
     ("agents:Gpt", "subclass of arl_jax.StepHook"),

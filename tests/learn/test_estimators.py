@@ -119,8 +119,8 @@ def test_e3_turn_gae_reads_and_trains_the_critic_at_each_turns_first_token(
   got = jax.device_get(batches.estimate(algorithm, episode))
   first = (1 + 0.5 * 4 - 2) + 0.25 * (last - 4)
   assert got.advantages.tolist() == [[0, first, first, 0, last - 4, last - 4]]
-  assert np.flatnonzero(got.valued).tolist() == [1, 4]
-  assert got.value_targets[got.valued].tolist() == [first + 2, last]
+  assert np.flatnonzero(got.value_mask).tolist() == [1, 4]
+  assert got.value_targets[got.value_mask].tolist() == [first + 2, last]
 
 
 def test_gigpo_compares_the_turns_that_start_in_one_state():

@@ -34,7 +34,7 @@ def pairs(*returns):
 )
 def test_filters(choices, kept):
   episodes = pairs([0, 1], [5, 5], [9, 0], [1, 3])
-  left = groups.only(episodes, filtering.kept(Algorithm(**choices), episodes))
+  left = groups.mask_others(episodes, filtering.kept(Algorithm(**choices), episodes))
   assert np.flatnonzero(left.rows.tokens.sampled).tolist() == kept
 
 

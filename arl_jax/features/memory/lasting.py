@@ -21,8 +21,8 @@ class LastingRollout(CompiledRollout):
     world = jax.vmap(self.env.with_store)(state.world, tasks.given["store"])
     return task, state.replace(world=world)
 
-  def _turns(self, *arguments: Any) -> tuple[Trajectory, EnvState]:
-    played, last = super()._turns(*arguments)
+  def _run_episodes(self, *arguments: Any) -> tuple[Trajectory, EnvState]:
+    played, last = super()._run_episodes(*arguments)
     return edited(played, "episodes", store=jax.vmap(self.env.store)(last.world)), last
 
 

@@ -85,7 +85,7 @@ class Imitation(StepHook):
     self, context: HookContext, trajectory: Trajectory
   ) -> Trajectory:
     imitated = trajectory.episodes.success & bool(self.config.search.imitation)
-    return groups.only(trajectory, imitated, Source.SEARCH)
+    return groups.mask_others(trajectory, imitated, Source.SEARCH)
 
   def loss(self, context: HookContext, scores: Scores, batch: Batch) -> jax.Array:
     found = batch.tokens.source == Source.SEARCH

@@ -38,7 +38,7 @@ class ProposingRollout(CompiledRollout):
   ) -> Trajectory:
     params, count = self.env.default_params, len(tasks.seed)
 
-    play = functools.partial(self._turns, snapshot, env_params=params)
+    play = functools.partial(self._run_episodes, snapshot, env_params=params)
 
     # No agent is shown the drawn tasks. They only give the states their shapes.
     asking = jax.vmap(self.env.asking)(self._reset(tasks, params)[1])
