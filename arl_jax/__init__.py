@@ -36,19 +36,8 @@ _HOMES = {
 }
 __all__ = ["UsageError", *_HOMES]
 _MODULES = (
-  "advantages",
-  "consult",
-  "data",
-  "envs",
-  "graders",
-  "hosted",
-  "losses",
-  "models",
-  "sandbox",
-  "sharding",
-  "testing",
-  "tools",
-  "trajectory",
+  *("advantages", "losses", "models", "sharding", "trajectory"),
+  *("consult", "data", "envs", "graders", "hosted", "sandbox", "testing", "tools"),
 )
 
 

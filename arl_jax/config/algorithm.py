@@ -10,28 +10,16 @@ BY_METHOD: Any = "by method"
 """The default of a field that `Algorithm.name` decides."""
 
 REWARD_MODELS = ("process_reward_model", "reward_model")
-_IN_GROUPS = ("grpo", "rloo", "gigpo")
+IN_GROUPS = ("grpo", "rloo", "gigpo")
 _WITH_CRITIC = ("gae", "turn_gae")
 _OTHER_ESTIMATORS = (
   *("reinforce", "turn_returns", "reinforce_pp", "forks", "constant", "teacher"),
 )
 # A value other than the default would be ignored by an offline stage.
 _ONLINE_ONLY = (
-  "estimator",
-  "aggregation",
-  "keep",
-  "rounds",
-  "forks",
-  "critic",
-  "correction",
-  "kl_coef",
-  "replay_groups",
-  "cost",
-  "teacher",
-  "reward_model",
-  "process_reward_model",
-  "epochs",
-  "minibatches",
+  *("estimator", "aggregation", "keep", "rounds", "forks", "critic", "correction"),
+  *("kl_coef", "replay_groups", "cost", "teacher", *REWARD_MODELS),
+  *("epochs", "minibatches"),
 )
 
 
@@ -47,7 +35,7 @@ class Algorithm(Settings):
   """The method, which sets the defaults of the other algo flags."""
 
   estimator: str = setting(
-    BY_METHOD, choices=(*_IN_GROUPS, *_WITH_CRITIC, *_OTHER_ESTIMATORS), pluggable=True
+    BY_METHOD, choices=(*IN_GROUPS, *_WITH_CRITIC, *_OTHER_ESTIMATORS), pluggable=True
   )
   """The advantage estimator."""
   normalize: bool = setting(BY_METHOD)
@@ -172,8 +160,6 @@ class Algorithm(Settings):
       raise UsageError("algo.kl_target needs an initial weight. Set --algo.kl_coef.")
     if self.cost_budget and not self.cost:
       raise UsageError("algo.cost_budget limits a cost. Name one in --algo.cost.")
-    if not (self.env_coef or self.aux_models):
-      raise UsageError("algo.env_coef=0 leaves no reward. Set --algo.reward_model.")
     if self.estimator == "constant" and self.normalize:
       raise UsageError("Constant advantages whiten to 0. Use --algo.normalize=false.")
     if self.estimator == "teacher" and not self.teacher:
@@ -218,7 +204,7 @@ class Algorithm(Settings):
   def compares_episodes(self) -> bool:
     """Whether a group needs at least two episodes."""
     filters = self.keep in ("mixed", "varied", "best") or self.rounds > 1
-    return filters or self.estimator in _IN_GROUPS
+    return filters or self.estimator in IN_GROUPS
 
   @property
   def aux_models(self) -> dict[str, str]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from arl_jax.config import features, run
 from arl_jax.config.agent import AgentConfig
-from arl_jax.config.algorithm import Algorithm
+from arl_jax.config.algorithm import IN_GROUPS, Algorithm
 from arl_jax.config.base import Settings, section, setting
 from arl_jax.config.data import DataConfig, DemosConfig, TasksConfig
 from arl_jax.config.env import EnvConfig, PerturbConfig, RewardConfig
@@ -18,15 +18,7 @@ from arl_jax.config.rollout import RolloutConfig
 from arl_jax.errors import UsageError
 
 # Estimators that see only whole returns, or compare returns from the same state.
-_BLIND_TO_PROGRESS = (
-  "reinforce",
-  "rloo",
-  "grpo",
-  "gigpo",
-  "forks",
-  "constant",
-  "teacher",
-)
+_BLIND_TO_PROGRESS = *IN_GROUPS, "reinforce", "forks", "constant", "teacher"
 
 
 @section("")
@@ -96,6 +88,8 @@ class Config(Settings):
         f"{algo.loss} has no rollouts, so it takes neither demos.steps nor a "
         "curriculum. Leave those flags out, or set --demos.steps=0."
       )
+    if not (algo.env_coef or algo.aux_models or self.train.hooks):
+      raise UsageError("algo.env_coef=0 leaves no reward. Set --algo.reward_model.")
     if algo.is_offline and self.train.hooks:
       raise UsageError(
         f"{algo.loss} has no rollouts, and calls no train.hooks. Leave them out."

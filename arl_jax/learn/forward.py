@@ -235,9 +235,8 @@ class PackedForward:
       mask = here & chunk.tokens.chosen
       return jnp.where(mask, values, 0.0), mask
 
-    scores, masks = zip(
-      *map(unpack, [*scored, self.policy.value(params, hidden)]), strict=True
-    )
+    outputs = *scored, self.policy.value(params, hidden)
+    scores, masks = zip(*map(unpack, outputs), strict=True)
     return Scores(*scores), masks[0]
 
   def _head(
@@ -247,12 +246,10 @@ class PackedForward:
     slots = needed.shape[1]
     size = head_chunk(slots)
     order = jnp.pad(jnp.argsort(~needed), ((0, 0), (0, -slots % size)))
+    score, count = self.policy.distribution.score, needed.sum(-1).max()
+    inputs = jax.tree.map(lambda x: pick(x, order), (hidden, predicted))
     scored = chunked.map_chunks(
-      lambda head, hidden, rest: self.policy.distribution.score(head, hidden, *rest),
-      size,
-      head,
-      *jax.tree.map(lambda x: pick(x, order), (hidden, predicted)),
-      needed.sum(-1).max(),
+      lambda w, h, rest: score(w, h, *rest), size, head, *inputs, count
     )
     rank = jnp.maximum(jnp.cumsum(needed, -1) - 1, 0)
     return jax.tree.map(lambda x: pick(x, rank), scored)

@@ -14,10 +14,8 @@ Tables = TypeVar("Tables")
 
 def take(tables: Tables, count: int, chosen: jax.Array) -> Tables:
   """The `chosen` ones of `count` groups."""
-  return jax.tree.map(
-    lambda x: x.reshape(count, -1, *x.shape[1:])[chosen].reshape(-1, *x.shape[1:]),
-    tables,
-  )
+  by_group = jax.tree.map(lambda x: x.reshape(count, -1, *x.shape[1:]), tables)
+  return jax.tree.map(lambda x: x[chosen].reshape(-1, *x.shape[2:]), by_group)
 
 
 def join(first: Tables, second: Tables) -> Tables:
@@ -33,9 +31,8 @@ def mask_others(
   The others' tokens of this source are relabelled as forced, which the update skips.
   """
   tokens, others = trajectory.rows.tokens, ~episodes[trajectory.rows.episode, None]
-  return trajectory.with_tokens(
-    tokens.marked(others & (tokens.source == source), Source.FORCED)
-  )
+  dropped = others & (tokens.source == source)
+  return trajectory.with_tokens(tokens.marked(dropped, Source.FORCED))
 
 
 def minibatches(

@@ -1,4 +1,4 @@
-"""Calls the hooks of a step, and checks what they return."""
+"""Calls the hooks of a step."""
 
 import zlib
 from collections.abc import Sequence
@@ -6,11 +6,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from arl_jax.errors import UsageError
+from arl_jax.learn import hook_checks
 from arl_jax.learn.hooks import HookContext, StepHook
-from arl_jax.learn.objective import Batch
 from arl_jax.learn.state import TrainState
 from arl_jax.trajectory import Trajectory
 
@@ -20,18 +21,18 @@ class Hooks:
 
   def __init__(self, hooks: Sequence[StepHook]):
     self._hooks = {x.name or type(x).__name__: x for x in hooks}
-    if len(self._hooks) < len(hooks):
-      raise UsageError("Two hooks have the same `name`. Rename one, or leave it out.")
+    if len(self._hooks.keys() - {"tasks"}) < len(hooks):
+      raise UsageError("Two hooks have the same `name`, or one has 'tasks'. Rename it.")
 
   def init(self, blank: Trajectory) -> dict[str, Any]:
     """The first states, by name."""
     states = {name: hook.init(blank) for name, hook in self._hooks.items()}
-    return {name: _as_arrays(x) for name, x in states.items() if x is not None}
+    states = jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), states)
+    return {name: x for name, x in states.items() if x is not None}
 
   def define(self, method: str) -> bool:
     """Whether any of the hooks overrides a method."""
-    plain = getattr(StepHook, method)
-    return any(getattr(type(x), method) is not plain for x in self._hooks.values())
+    return any(_overrides(x, method) for x in self._hooks.values())
 
   def bind(
     self, state: TrainState, key: jax.Array, metrics: Any = None, played: Any = None
@@ -55,64 +56,53 @@ class BoundHooks:
     self._bound, self._carried = bound, carried
 
   def each(self, method: str, *inputs: Any) -> list[Any]:
-    """What each hook's method returns for the same inputs."""
-    return [self._call(name, method, *inputs) for name in self._bound]
+    """What the hooks that override a method return for the same inputs."""
+    return [self._call(name, method, *inputs) for name in self._with(method)]
 
   def edit(self, method: str, value: Any) -> Any:
     """Passes a value through each hook's method in turn."""
-    for name in self._bound:
-      if (value := self._call(name, method, value)) is None:
-        raise UsageError(f"{name}.{method} returned nothing. Return its input, edited.")
-      if isinstance(value, Trajectory):
-        _check_shapes(
-          f"{name}.{method}", value.turns.rewards, value.turns.valid, "turn"
+    for name in self._with(method):
+      before, value = value, self._call(name, method, value)
+      if method == "add_rewards":  # A turn that was not played earns nothing.
+        rewards, turn = value.turns.rewards, jnp.arange(value.turns.valid.shape[1])
+        played = turn < value.episodes.turns[:, None]
+        new = rewards.keys() - before.turns.rewards
+        value = value.with_rewards(
+          **{x: jnp.where(played, rewards[x], 0.0) for x in new}
         )
-      elif isinstance(value, Batch):
-        arrays = {x: getattr(value, x) for x in Batch._fields[2:6]}
-        _check_shapes(f"{name}.{method}", arrays, value.tokens.ids, "token")
     return value
 
   def carried(self) -> dict[str, Any]:
     """`TrainState.carried`, with the hooks' states as they are now."""
     carried = dict(self._carried)
     for name, (_, context) in self._bound.items():
-      old, new = carried.get(name), _as_arrays(context.state)
-      if _shapes(old) != _shapes(new):
-        raise UsageError(
-          f"The state of {name} changed from the shapes {_shapes(old)} to "
-          f"{_shapes(new)}. Keep the structure and shapes that its init() returns."
-        )
+      old, new = carried.get(name), jax.tree.map(jnp.asarray, context.state)
+      hook_checks.check_like(f"The state of {name}", old, new)
       carried |= {} if old is None else {name: optax.tree.cast_like(new, old)}
     return carried
 
+  def _with(self, method: str) -> list[str]:
+    return [name for name, (x, _) in self._bound.items() if _overrides(x, method)]
+
   def _call(self, name: str, method: str, *inputs: Any) -> Any:
-    hook, context = self._bound[name]
-    before, logged = jax.tree.leaves(context.state), len(context.metrics)
-    result = getattr(hook, method)(context, *inputs)
-    if method == "loss" and type(hook).loss is not StepHook.loss:
-      _check_shapes(f"{name}.loss", {"loss": result}, inputs[0].log_prob, "token")
+    (hook, context), who = self._bound[name], f"{name}.{method}"
+    before, metrics = jax.tree.leaves(context.state), context.metrics
+    logged, result = len(metrics), getattr(hook, method)(context, *inputs)
+    metrics.update(context.metrics)  # The hook may have put a new dict in its place.
+    context.metrics = metrics
+    hook_checks.check_result(who, method, inputs, result)
     changed = [*map(id, before)] != [*map(id, jax.tree.leaves(context.state))]
-    reads = method in ("choose_tasks", "add_rewards", "loss")
-    logs = len(context.metrics) > logged
+    reads, logs = (
+      method in ("choose_tasks", "add_rewards", "loss"),
+      len(metrics) > logged,
+    )
     if (reads and changed) or (logs and (reads or method == "after_rollout")):
-      raise UsageError(f"{name}.{method} cannot keep state or log. Use after_update.")
-    for metric in (x for x, y in context.metrics.items() if jnp.ndim(y)):
-      raise UsageError(f"{name} logs {metric!r}, which is no scalar. Log its mean.")
+      raise UsageError(f"{who} cannot keep state or log. Use after_update.")
+    for metric, x in metrics.items():
+      if isinstance(x, str) or np.ndim(x):
+        raise UsageError(f"{who} logs {metric!r}, which is no scalar. Log one number.")
     return result
 
 
-def _check_shapes(who: str, arrays: dict[str, Any], like: Any, unit: str) -> None:
-  for name, x in arrays.items():
-    if (shape := getattr(x, "shape", ())) != like.shape:
-      raise UsageError(
-        f"{who} gave {name!r} the shape {shape}. Give one number for each {unit}, "
-        f"{like.shape}."
-      )
-
-
-def _as_arrays(tree: Any) -> Any:
-  return jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), tree)
-
-
-def _shapes(tree: Any) -> Any:
-  return jax.tree.map(lambda x: str(x.shape), tree)
+def _overrides(hook: StepHook, method: str) -> bool:
+  return getattr(type(hook), method) is not getattr(StepHook, method)

@@ -99,7 +99,8 @@ class HostedTrainer(RLTrainer):
 
   def inputs(self, step: int, seed: int) -> tuple[Trajectory]:
     """The shapes of the largest batch. Real ones come from `feed`."""
-    return (jax.eval_shape(self.play.blank),)
+    inputs = self.layout.abstract, jax.random.key(0), jax.eval_shape(self.play.blank)
+    return (jax.eval_shape(lambda *x: self._edited("add_rewards", *x), *inputs),)
 
   def close(self) -> None:
     self._flights.clear()

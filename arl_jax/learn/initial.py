@@ -32,7 +32,7 @@ class StateLayout:
     carried: Callable[[], dict[str, Any]],
   ):
     """`carried` makes the first value of `TrainState.carried`."""
-    self._loader, self._aides, self._carried = loader, aux_models, carried
+    self._loader, self._others, self._carried = loader, aux_models, carried
     self._algorithm, self._optimizer = config.algo, Optimizer(config.optim)
     places = traverse_util.flatten_dict(sharding.of_arrays(loader.abstract))
     others = {role: x.abstract for role, x in aux_models.items()}
@@ -40,7 +40,7 @@ class StateLayout:
     def place(path: tuple[Any, ...], _: Any) -> jax.sharding.Sharding:
       # A weight's copies and moments lie where it does; the rest is replicated.
       names = tuple(getattr(part, "key", None) for part in path)
-      if "model" not in names:
+      if "model" not in names or path[0].name == "carried":
         return sharding.named(loader.policy.mesh)
       return places[names[names.index("model") :]]
 
@@ -53,7 +53,7 @@ class StateLayout:
   def init(self, key: jax.Array) -> TrainState:
     """Loads the models' starting weights, and builds the state around them."""
     model_key, run_key = jax.random.split(key)
-    aux_models = {role: x.load(model_key) for role, x in self._aides.items()}
+    aux_models = {role: x.load(model_key) for role, x in self._others.items()}
     start = jax.jit(self._start, out_shardings=self.shardings)
     return start(self._loader.load(model_key), aux_models, run_key)
 

@@ -115,13 +115,8 @@ class Objective:
       if algo.kl_in == "loss":
         per_token += self.kl_coef * stats["kl"]
     if self.has_critic:
-      stats["value_loss"] = losses.value(
-        scores.value,
-        tokens.value,
-        batch.value_targets,
-        mask & batch.value_mask,
-        clip=algo.value_clip or None,
-      )
+      values = scores.value, tokens.value, batch.value_targets, mask & batch.value_mask
+      stats["value_loss"] = losses.value(*values, clip=algo.value_clip or None)
       per_token += algo.value_coef * stats["value_loss"]
     sums = {
       name: jnp.sum(x, where=mask, dtype=jnp.float32) for name, x in stats.items()

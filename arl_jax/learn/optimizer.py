@@ -33,9 +33,8 @@ class Optimizer:
     elif config.schedule == "cosine":
       decay = optax.cosine_decay_schedule(peak, config.decay_steps, alpha=final)
     warmup = optax.linear_schedule(0.0, peak, max(config.warmup_steps, 1))
-    return jnp.asarray(
-      optax.join_schedules([warmup, decay], [config.warmup_steps])(step)
-    )
+    schedule = optax.join_schedules([warmup, decay], [config.warmup_steps])
+    return jnp.asarray(schedule(step))
 
   def transformation(self) -> optax.GradientTransformation:
     """All of the update but the learning rate."""

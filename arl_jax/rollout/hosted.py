@@ -189,13 +189,9 @@ class HostedRollout(Rollout):
     size, sampler = self.config.group_size, self.sampler
     places = range(first * size, (first + self._part) * size)
     ask = functools.partial(self._ask, job.workers, lane, len(places))
-    answers = yield from ask(
-      {
-        row: Reset(job.tasks[i // size], job.seeds[i])
-        for row, i in enumerate(places)
-        if i // size < len(job.tasks)
-      }
-    )
+    real = [i for i in places if i // size < len(job.tasks)]
+    resets = {i - places.start: Reset(job.tasks[i // size], job.seeds[i]) for i in real}
+    answers = yield from ask(resets)
     episodes = [Episode(self._rules, answers.get(row)) for row in range(len(places))]
     prefixes = [_share(episodes[i : i + size]) for i in range(0, len(episodes), size)]
     if not (begun := [row for row, x in enumerate(episodes) if x.running]):
@@ -283,11 +279,8 @@ class HostedRollout(Rollout):
     for kind, detail in faults:
       if kind not in self._reported:
         self._reported.add(kind)
-        logging.warning(
-          "An episode ended early. More such are counted in faults/%s.\n%s",
-          kind,
-          detail,
-        )
+        message = "An episode ended early. More such are counted in faults/%s.\n%s"
+        logging.warning(message, kind, detail)
     return {kind: counts[kind] for kind in FAULTS}
 
 

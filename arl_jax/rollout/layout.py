@@ -43,12 +43,8 @@ class Layout:
     first, later = opening + actions.longest, observed + actions.longest
     longest = first + (min(kept + turns, env.max_turns) - 1) * later + windowing.extra
     config.context_within(policy.model.max_positions)
-    _check_context(
-      config.context,
-      policy.model.max_positions,
-      one_turn=binding.prefix_size + first,
-      all_turns=binding.prefix_size + longest,
-    )
+    one_turn, all_turns = binding.prefix_size + first, binding.prefix_size + longest
+    _check_context(config.context, policy.model.max_positions, one_turn, all_turns)
     room = config.context - binding.prefix_size if config.context else longest
     self.row_size, self.buffer_size = min(room, longest), min(room + later, longest)
     ending = 1 + len(actions.chat.end_of_turn)  # A last sampled token, and the closing.

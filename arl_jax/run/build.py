@@ -11,17 +11,15 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
-import numpy as np
 
 from arl_jax import envs, sandbox, sharding
-from arl_jax._utils import imports
 from arl_jax.config import conflicts
 from arl_jax.config.algorithm import REWARD_MODELS, Algorithm
 from arl_jax.config.env import PerturbConfig, RewardConfig
 from arl_jax.config.features import CurriculumConfig
 from arl_jax.config.root import Config
 from arl_jax.errors import UsageError
-from arl_jax.learn import estimators, temporal
+from arl_jax.learn import estimators, hook_checks, temporal
 from arl_jax.learn.hook_runner import Hooks
 from arl_jax.learn.hooks import StepHook
 from arl_jax.learn.hosted import HostedTrainer
@@ -67,15 +65,8 @@ def assemble(config: Config, saved: pathlib.Path | None) -> tuple[Any, Parts]:
   seams = hooks, estimator(config.algo), _collector(config, play)
   trainer = kind(config, play, loader, others, *seams)
   if config.train.hooks or ":" in config.algo.estimator + config.algo.loss:
-
-    def try_update(state: Any) -> None:
-      spec = trainer.batch_spec(np.zeros(2, np.uint32), 0, 0)
-      bound = hooks.bind(state, spec.key)
-      bound.edit("choose_tasks", play.draw_tasks(spec))
-      trainer.update(state, bound.edit("add_rewards", play.blank()))
-
-    # This finds bugs in a user's own code before any weights are loaded.
-    jax.eval_shape(try_update, trainer.layout.abstract)
+    # Tracing finds bugs in a user's own code before any weights are loaded.
+    jax.eval_shape(trainer.advance, trainer.layout.abstract, *trainer.inputs(0, 0))
   return trainer, parts
 
 
@@ -203,11 +194,7 @@ def _update_hooks(config: Config, parts: Parts) -> Iterator[StepHook]:
     yield _feature("adaptive_kl").AdaptiveKL(config)
   if algo.teacher:
     yield _feature("teacher").Teacher(config, parts.aux_loaders["teacher"].policy)
-  for name in config.train.hooks:
-    kind = imports.load(name)
-    if not (isinstance(kind, type) and issubclass(kind, StepHook)):
-      raise UsageError(f"{name} in train.hooks must be a subclass of arl_jax.StepHook.")
-    yield kind(config)
+  yield from (hook_checks.load(path, config) for path in config.train.hooks)
   if algo.replay_groups:  # Last, so that it keeps what the others have made.
     yield _feature("replay").Replay(config, parts.loader.policy.mesh)
 

@@ -4,6 +4,7 @@ import inspect
 import re
 
 import agents
+import batches
 import commands
 import jax
 import jax.numpy as jnp
@@ -168,6 +169,39 @@ class ByRow(StepHook):
     return batch._replace(advantages=batch.advantages.sum(1))
 
 
+class Counting(StepHook):
+  def init(self, blank):
+    return 0
+
+  def after_update(self, context):
+    context.state += 0.4
+
+
+class Returning(StepHook):
+  def after_update(self, context):
+    return 1.0
+
+
+class Misspelt(StepHook):
+  def add_reward(self, context, trajectory):
+    return trajectory
+
+
+class Scheduling(StepHook):
+  def kl_coef(self, context, coef):
+    return coef / 2
+
+
+class Unconfigured(Doubled):
+  def __init__(self, rate=0.1):
+    self.rate = rate
+
+
+class OneLevel(StepHook):
+  def choose_tasks(self, context, tasks):
+    return tasks._replace(difficulty=1)
+
+
 class Wordy(StepHook):
   def before_advantages(self, context, trajectory):
     context.metrics["returns"] = trajectory.returns
@@ -177,13 +211,20 @@ class Wordy(StepHook):
 @pytest.mark.parametrize(
   ("hooks", "message"),
   [
-    (Forgetful, "Forgetful.before_advantages returned nothing"),
+    (Forgetful, "Forgetful.before_advantages must return its input"),
     (ByEpisode, r"'more' the shape \(16,\). Give .* \(16, 4\)"),
     (Early, "Early.add_rewards cannot keep state or log"),
     (EarlyState, "EarlyState.choose_tasks cannot keep state"),
-    (Growing, r"state of Growing changed from the shapes \(\) to \(16,\)"),
+    (Growing, r"state of Growing changed from float\[\] to float\[16\]"),
     (Averaged, r"Averaged.loss gave 'loss' the shape \(\). Give one .* each token"),
     (ByRow, r"ByRow.before_update gave 'advantages' the shape \(16,\)"),
+    (Counting, r"state of Counting changed from int\[\] to float\[\]"),
+    (Returning, "Assign to context.state"),
+    (Misspelt, "Did you mean add_rewards"),
+    (StepHook, "must define some of"),
+    (Scheduling, "needs a KL term"),
+    (Unconfigured, r"made as Unconfigured\(config\)"),
+    (OneLevel, "tasks of OneLevel.choose_tasks changed"),
     (Wordy, "'returns', which is no scalar"),
     ([Doubled, Doubled], "same `name`"),
     ("agents:Gpt", "subclass of arl_jax.StepHook"),
@@ -194,6 +235,43 @@ class Wordy(StepHook):
 def test_a_mistake_is_named_before_anything_is_compiled(hooks, message):
   with pytest.raises(UsageError, match=message):
     agents.learner(train__hooks=hooks)
+
+
+class PerTurn(StepHook):
+  """Pays 1 for every turn, and reads that back from the metrics."""
+
+  def init(self, blank):
+    return {"model": 0.0}
+
+  def add_rewards(self, context, trajectory):
+    return trajectory.with_rewards(bonus=jnp.ones(trajectory.turns.valid.shape))
+
+  def after_update(self, context):
+    context.metrics = context.metrics | {"seen": context.metrics["reward/bonus"]}
+
+
+def test_a_turn_that_was_not_played_earns_nothing():
+  built = agents.learner(train__hooks=PerTurn)
+  played = batches.batch([[1], [1]], 0, np.zeros((2, 3)), (0, 0), played=[1, 3])
+  state = agents.random_state(built)
+  rewarded = built.hooks.bind(state, jax.random.key(0)).edit("add_rewards", played)
+  assert rewarded.turns.rewards["bonus"].tolist() == [[1, 0, 0], [1, 1, 1]]
+
+
+@pytest.mark.parametrize(
+  "more",
+  [
+    {"env__name": "hosted_guess", "algo__env_coef": 0},
+    {"memory__slots": 1, "memory__keys": ["a"], "memory__lasting": True},
+  ],
+  ids=["hosted", "lasting"],
+)
+def test_a_hook_is_traced_on_the_batch_of_a_real_step(more):
+  built = agents.learner(model__layers=1, train__hooks=PerTurn, **more)
+  _, metrics, _ = jax.eval_shape(
+    built.advance, built.layout.abstract, *built.inputs(0, 0)
+  )
+  assert metrics["seen"].shape == ()
 
 
 @pytest.mark.parametrize("given", ["a:B,c:D", "a:B, c:D", "[a:B, c:D]", ["a:B", "c:D"]])

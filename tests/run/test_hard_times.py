@@ -174,7 +174,7 @@ def test_a_half_written_line_is_dropped_with_a_message(alone, workdir, capsys):
 def test_a_bad_line_before_the_checkpoint_is_named_and_kept(workdir, text):
   lines = (path := workdir / "metrics.jsonl").read_text().splitlines()
   path.write_text("\n".join([lines[0], text, *lines[2:], ""]))
-  with pytest.raises(UsageError, match=r"Line 2 of .* Mend or remove"):
+  with pytest.raises(UsageError, match=r"Line 2 of .* Fix or remove"):
     metrics.read(RunFolder(workdir), 6)
   assert path.read_text().splitlines()[1] == text
 

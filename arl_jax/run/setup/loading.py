@@ -1,5 +1,6 @@
 """Finds the models and tokenizers that a config names, and keeps them with a run."""
 
+import dataclasses
 import os
 import pathlib
 from collections.abc import Callable, Iterable
@@ -44,9 +45,9 @@ def vocabulary(
     return _vocabulary(str(saved / _SAVED_TOKENIZER))
   has_none = settings.name == TINY or _is_foreign(settings.name)
   name = settings.tokenizer or (BUILTIN if has_none else settings.name)
-  return (
-    Vocabulary(tokenizers.builtin(texts())) if name == BUILTIN else _vocabulary(name)
-  )
+  if name == BUILTIN:
+    return Vocabulary(tokenizers.builtin(texts()))
+  return _vocabulary(name)
 
 
 def policy_model(
@@ -150,12 +151,8 @@ def _from_run(run: trained.Trained, options: models.Options, mesh: Mesh) -> Open
 
 
 def _options(settings: ModelConfig) -> models.Options:
-  return models.Options(
-    remat=settings.remat,
-    lora_rank=settings.lora_rank,
-    lora_alpha=settings.lora_alpha,
-    frozen_layers=settings.frozen_layers,
-  )
+  fields = dataclasses.fields(models.Options)
+  return models.Options(**{x.name: getattr(settings, x.name) for x in fields})
 
 
 def _vocabulary(name: str) -> Vocabulary:

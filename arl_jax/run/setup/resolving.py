@@ -12,16 +12,9 @@ from arl_jax.run.setup import loading
 from arl_jax.run.system import machine
 
 _PATHS = (
-  "model.name",
-  "model.tokenizer",
-  "data.path",
-  "data.test_path",
-  "tasks.path",
-  "tasks.test_path",
-  "algo.teacher",
-  "algo.reward_model",
-  "algo.process_reward_model",
-  "opponent.name",
+  *("model.name", "model.tokenizer", "opponent.name"),
+  *("data.path", "data.test_path", "tasks.path", "tasks.test_path"),
+  *("algo.teacher", "algo.reward_model", "algo.process_reward_model"),
 )
 _PATH_OPTIONS = {
   *("path", "answers", "database", "database_dir", "repositories", "venv"),
