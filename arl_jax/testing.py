@@ -261,6 +261,10 @@ def _check_commands(env: TextEnv, said: list[list[_Said | None]], turns: _Turn) 
   for index in np.ndindex(turns.parsed.shape):
     if command := said[index[0]][index[1]]:
       template = env.script.grammar.commands[command.name]
+      member = command.name.partition("/")[0] + "/"
+      read_as = [x for x, chosen in turns.command.chosen.items() if chosen[index]]
+      if env.members and not all(x.startswith(member) for x in read_as):
+        continue  # Each member of a mixture has its own parser, so they may share text.
       value = _pick(turns.command.slots[command.name], index)
       _require(
         turns.command.chosen[command.name][index]

@@ -90,7 +90,7 @@ def test_running_ahead_bounds_staleness_and_corrects_for_it(straight, tmp_path):
   record = json.loads((tmp_path / "episodes/000006.jsonl").read_text().splitlines()[0])
   assert max(record["contexts"][0]["version"]) == 3
   ahead = arl_jax.build(config(rollout__ahead=1, algo__correction="auto"))
-  assert ahead._algorithm.correction_level == "token"
+  assert ahead._algorithm.correction == "token"
 
 
 @pytest.mark.slow
