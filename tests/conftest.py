@@ -1,6 +1,7 @@
 """Settings that JAX needs before it starts, and CI's share of the slow tests."""
 
 import hashlib
+import math
 import os
 import shutil
 import tempfile
@@ -19,6 +20,7 @@ _FLAGS = [
 ]
 os.environ["XLA_FLAGS"] = " ".join([*_FLAGS, os.environ.get("XLA_FLAGS", "")])
 # One compilation cache for all the processes of a test run, and not the user's own.
+os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
 _OWN_CACHE = None
 if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
   _OWN_CACHE = os.environ["JAX_COMPILATION_CACHE_DIR"] = tempfile.mkdtemp()
@@ -32,24 +34,24 @@ def pytest_unconfigure():
 def pytest_addoption(parser):
   parser.addoption("--rotate", help="Text, such as a commit, that orders the files.")
   parser.addoption(
-    "--deadline", type=float, help="The Unix time after which only promises start."
+    "--deadline", type=float, help="The Unix time to start no test after."
   )
 
 
+@pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
-  """Files with a promise come first, and the others in the order of `--rotate`."""
+  """Files with a `slow(first=True)` test lead, and `--rotate` orders the others."""
   if seed := config.getoption("rotate"):
-    promised = {x.path for x in items if x.get_closest_marker("promise")}
+    leading = {x.path for x in items for mark in x.iter_markers("slow") if mark.kwargs}
 
     def place(item):
       name = f"{seed} {item.path.relative_to(config.rootpath)}"
-      return item.path not in promised, hashlib.sha256(name.encode()).digest()
+      return item.path not in leading, hashlib.sha256(name.encode()).digest()
 
     items.sort(key=place)
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
-  deadline = item.config.getoption("deadline")
-  if deadline and time.time() > deadline and not item.get_closest_marker("promise"):
+  if time.time() > (item.config.getoption("deadline") or math.inf):
     pytest.skip("past the deadline; another commit's share has it")

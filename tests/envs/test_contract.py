@@ -16,8 +16,13 @@ from arl_jax.text.binding import Binding
 from arl_jax.text.chat import Chat
 from arl_jax.text.vocabulary import Vocabulary
 
+QUICK = "guess", "calculator", "tictactoe"
 
-@pytest.mark.parametrize("name", envs.names())
+
+@pytest.mark.parametrize(
+  "name",
+  [pytest.param(x, marks=[pytest.mark.slow] * (x not in QUICK)) for x in envs.names()],
+)
 def test_registered_environments_keep_the_contract(name):
   check_env(name, tokenizers=[fake_tokenizers.llama3()])
 

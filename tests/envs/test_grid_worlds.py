@@ -133,6 +133,7 @@ def fewest_moves(rules):
   return float("inf")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["sokoban", "crowded", "lake", "rough"])
 def test_rules_match_plain_python(case):
   env, games = random_games(case)
@@ -171,6 +172,7 @@ def test_lake_matches_gymnasium(case):
     np.testing.assert_allclose(shares, 1 / 3, atol=0.03)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["sokoban", "crowded", "lake", "rough"])
 def test_levels_are_unsolved_and_solvable_in_time(case):
   env, games = random_games(case)

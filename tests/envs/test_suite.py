@@ -199,6 +199,7 @@ REFEREES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SUITE)
 def test_the_expert_wins_chance_loses_and_a_referee_agrees(name):
   _, expert, chance, clumsy = games(name)
@@ -249,6 +250,7 @@ def test_recall_overwrites_facts_among_distractors():
   assert np.mean([" likes " in x for x in stories]) > 0.7
 
 
+@pytest.mark.slow
 def test_on_slippery_ice_the_expert_wins_as_often_as_any_policy_can():
   from gymnasium.envs.toy_text.frozen_lake import FrozenLakeEnv
 

@@ -35,9 +35,7 @@ def run(*arguments):
   return cli.run(["arl-jax", *map(str, arguments)])
 
 
-@pytest.fixture(
-  scope="module", params=["guess", pytest.param("hosted_guess", marks=pytest.mark.slow)]
-)
+@pytest.fixture(scope="module", params=["guess", "hosted_guess"])
 def resumed(request, tmp_path_factory):
   """Three steps with the example, of which the last is after a resume."""
   workdir = tmp_path_factory.mktemp("hooks") / "run"
@@ -47,6 +45,7 @@ def resumed(request, tmp_path_factory):
   return workdir
 
 
+@pytest.mark.slow(first=True)
 def test_the_examples_weight_follows_the_lengths_across_a_resume(resumed):
   weight = 0
   for line in commands.metrics(resumed):
@@ -60,6 +59,7 @@ def test_the_examples_weight_follows_the_lengths_across_a_resume(resumed):
   assert stored == pytest.approx(weight, abs=1e-7)
 
 
+@pytest.mark.slow(first=True)
 def test_its_reward_is_stored_and_a_replay_says_that_it_is_unchecked(resumed, capsys):
   folder = RunFolder(resumed)
   record = next(episodes.read_file(folder, episodes.files(folder)[-1]))
@@ -71,6 +71,7 @@ def test_its_reward_is_stored_and_a_replay_says_that_it_is_unchecked(resumed, ca
   )
 
 
+@pytest.mark.slow(first=True)
 def test_a_resumed_run_keeps_its_hooks(resumed, capsys):
   assert run("train", f"--workdir={resumed}", "--train.hooks=", "--train.steps=4") == 2
   assert "train.hooks is" in capsys.readouterr().err
@@ -258,6 +259,7 @@ def test_a_turn_that_was_not_played_earns_nothing():
   assert rewarded.turns.rewards["bonus"].tolist() == [[1, 0, 0], [1, 1, 1]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
   "more",
   [

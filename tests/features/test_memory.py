@@ -26,6 +26,7 @@ from arl_jax.trajectory import Source
 STORE = MemoryConfig(slots=2, keys=("Ann", "Ben", "Carl"))
 
 
+@pytest.mark.slow
 def test_a_fresh_context_has_the_task_and_the_very_tokens_of_the_last_turn():
   built = agents.learner(
     model__layers=1,
@@ -154,6 +155,7 @@ def test_a_hosted_agent_stores_its_own_words():
   assert played.steps[-1].text == "Stored: Ann.\n5 is too low\nHigher."
 
 
+@pytest.mark.slow
 def test_a_stored_environment_keeps_the_contract_and_its_expert_still_wins():
   env = Stored(envs.make("recall"), STORE)
   agents.check_wrapped(env)

@@ -16,6 +16,7 @@ COLOURS = {"_": (255, 255, 255), "H": (0, 0, 0), "G": (0, 200, 0), "P": (255, 0,
 EYES = {"model__layers": 1, "model__image_size": 8, "model__image_tokens": 4}
 
 
+@pytest.mark.slow
 def test_the_image_is_the_map_and_look_shows_a_quarter_of_it():
   lake, key = envs.make("frozenlake"), jax.random.key(3)
   text = lake.text(lake.reset_env(key, lake.default_params)[0])
@@ -34,6 +35,7 @@ def test_the_image_is_the_map_and_look_shows_a_quarter_of_it():
   assert not blank.render(state.world, params).any()
 
 
+@pytest.mark.slow
 def test_the_learner_sees_the_samplers_images_and_trains_the_encoder():
   built = agents.learner(
     **EYES,

@@ -39,6 +39,7 @@ def searched():
   return built, state, agents.played(built, state)
 
 
+@pytest.mark.slow
 def test_search_wins_every_lake_that_sampling_mostly_loses(searched):
   episodes, turns = searched[2].episodes, searched[2].turns
   assert episodes.searched.tolist() == [True, False, False, False] * 8
@@ -78,6 +79,7 @@ def test_a_turn_that_only_informs_is_searched_on_but_not_its_repetition():
   assert (played.turns.costs["simulations"][played.episodes.searched, 0] == 4).all()
 
 
+@pytest.mark.slow
 def test_what_search_chose_is_never_taken_for_a_sample(searched):
   built, state, trajectory = searched
   tokens, mine = trajectory.rows.tokens, trajectory.episodes.searched
@@ -138,6 +140,7 @@ def test_actions_are_drawn_without_replacement_in_proportion():
   assert chance[:, 1].mean() == pytest.approx(second, rel=0.12)
 
 
+@pytest.mark.slow
 def test_forks_measure_the_exact_values_of_random_guessing():
   built = agents.learner(model__layers=1, algo__name="vineppo", algo__forks=64)
   trajectory = agents.played(built, agents.uniform_state(built))

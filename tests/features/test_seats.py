@@ -54,6 +54,7 @@ def moves(text):
   return {str(int(x) - 1) for x in re.findall(r"assistant\|>(\d)", text)}
 
 
+@pytest.mark.slow
 def test_each_seat_is_an_episode_with_its_own_context_reward_and_group():
   built = agents.learner(model__layers=1, env__name="tictactoe", reward__step_cost=0.01)
   _, metrics, played = jax.device_get(
@@ -75,6 +76,7 @@ def test_each_seat_is_an_episode_with_its_own_context_reward_and_group():
   assert metrics["first/success"] == 1 - won[:, 1].mean()
 
 
+@pytest.mark.slow
 def test_the_runner_is_told_only_what_the_scout_sends():
   built = agents.learner(model__layers=1, env__name="relay")
   played = agents.played(built)
@@ -89,6 +91,7 @@ def test_the_runner_is_told_only_what_the_scout_sends():
     assert results == [runner[-8] == prize] * 2
 
 
+@pytest.mark.slow
 def test_a_perfect_opponent_is_never_beaten_and_is_not_trained_on():
   built = agents.learner(
     model__layers=1, env__name="tictactoe", opponent__name="scripted", opponent__seat=0

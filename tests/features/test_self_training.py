@@ -19,6 +19,7 @@ from arl_jax.trajectory import Ending
 SIGNS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
 
 
+@pytest.mark.slow
 def test_solvers_get_the_proposed_tasks_and_proposers_are_paid_for_middling_ones():
   built = agents.learner(
     model__layers=1,
@@ -81,6 +82,7 @@ def test_evaluation_counts_one_episode_of_a_task_and_the_cost_of_all(choose, won
   assert got.amounts["sampled_tokens"].ravel().tolist() == [4] * 4
 
 
+@pytest.mark.slow
 def test_equal_commands_are_equal_answers():
   built = agents.learner(model__layers=1, env__name="tally", self_training__vote=True)
   played = agents.played(built, agents.uniform_state(built))
@@ -94,6 +96,7 @@ def test_equal_commands_are_equal_answers():
   assert played.episodes.success.any() and not played.turns.rewards["success"].any()
 
 
+@pytest.mark.slow
 def test_a_call_to_a_tool_is_no_answer():
   built = agents.learner(model__layers=1, env__name="calculator")
   played = agents.played(built, agents.uniform_state(built))

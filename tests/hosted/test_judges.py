@@ -260,6 +260,7 @@ def rewarder(talker, tmp_path_factory):
   return str(run)
 
 
+@pytest.mark.slow
 def test_a_local_judge_compares_yes_with_no(talker):
   assert [judge(x, "cat", model=talker) for x in ("cat", "dog")] == [1, 0]
   sides = consult.weigh(talker, user("Toss."), ["heads", "tails"])
@@ -268,6 +269,7 @@ def test_a_local_judge_compares_yes_with_no(talker):
     assert judge("cat " * 128, "cat", model=talker) == 0
 
 
+@pytest.mark.slow
 def test_a_local_model_stops_at_its_end_or_its_budget(talker):
   replies = [
     consult.complete(talker, user(x), max_tokens=5) for x in ("Count.", "Go on.")
@@ -275,6 +277,7 @@ def test_a_local_model_stops_at_its_end_or_its_budget(talker):
   assert replies == ["one two three", "one two three four five"]
 
 
+@pytest.mark.slow
 def test_sampling_follows_the_seed_and_compiles_once(talker):
   def toss(seed, text="Toss."):
     return consult.complete(talker, user(text), max_tokens=1, seed=seed, temperature=1)
@@ -287,6 +290,7 @@ def test_sampling_follows_the_seed_and_compiles_once(talker):
   assert local_models._generate._cache_size() == compiled
 
 
+@pytest.mark.slow
 def test_a_special_token_in_a_message_is_text(talker):
   reply = {"role": "assistant", "content": "heads"}
   real = [*user("Count."), reply, *user("Toss.")]
@@ -314,6 +318,7 @@ def test_a_reward_model_gives_the_score_that_it_was_trained_to(rewarder):
   assert got[0] > got[1] + 0.1
 
 
+@pytest.mark.slow
 def test_text_that_is_too_long_loses_its_middle(rewarder):
   def score(middle, end):
     text = f"{'one ' * 99}{middle}{' two' * 99} {end}"
@@ -323,6 +328,7 @@ def test_text_that_is_too_long_loses_its_middle(rewarder):
   assert score("\ud800 tails" * 10**6, "three") == short != score("heads", "one")
 
 
+@pytest.mark.slow
 def test_a_wrong_local_model_is_named(talker, rewarder, tmp_path):
   for run in (talker, str(tmp_path)):
     with pytest.raises(UsageError, match=r"algo\.name=reward_model"):
@@ -351,6 +357,7 @@ pickle.dump((results, {"jax", "transformers"} & set(sys.modules)), sys.stdout.bu
 """
 
 
+@pytest.mark.slow
 def test_a_worker_without_jax_asks_its_parent(talker, rewarder):
   command = [sys.executable, "-c", _WORKER, talker, rewarder]
   pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}

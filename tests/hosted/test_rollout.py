@@ -99,6 +99,7 @@ def of(kind):
   return 2 * python_envs.KINDS.index(kind) + np.arange(2)
 
 
+@pytest.mark.slow
 def test_each_fault_has_its_ending_and_earlier_rewards_are_kept(acting):
   built, _, (t, faults) = acting
   assert dict(zip(python_envs.KINDS, t.episodes.ending[::2], strict=True)) == {
@@ -121,6 +122,7 @@ def test_each_fault_has_its_ending_and_earlier_rewards_are_kept(acting):
     assert t.turns.costs["tool_calls"][i].tolist()[:2] == [2, 0]
 
 
+@pytest.mark.slow
 def test_commands_are_the_turns_legal_ones_or_free_where_it_lists_none(acting):
   built, _, (t, _) = acting
   decode, tokens = built.policy.actions.chat.vocabulary.decode, t.rows.tokens
@@ -136,6 +138,7 @@ def test_commands_are_the_turns_legal_ones_or_free_where_it_lists_none(acting):
       assert decode(tokens.ids[row, here]).removesuffix("<|im_end|>") in legal[turn % 3]
 
 
+@pytest.mark.slow
 def test_a_long_episode_goes_on_with_its_task_and_its_last_turns(acting):
   built, _, (t, _) = acting
   decode, tokens = built.policy.actions.chat.vocabulary.decode, t.rows.tokens
@@ -155,6 +158,7 @@ def test_a_long_episode_goes_on_with_its_task_and_its_last_turns(acting):
       assert f"Turn {own[0]} heard" in rest
 
 
+@pytest.mark.slow
 def test_the_learner_agrees_with_the_sampler_and_skips_the_infrastructures_faults(
   acting,
 ):
@@ -178,6 +182,7 @@ def test_the_learner_agrees_with_the_sampler_and_skips_the_infrastructures_fault
   assert not jax.tree.all(same(after_reward_for("hang")))
 
 
+@pytest.mark.slow
 def test_a_larger_shape_holds_the_same_batch(acting):
   built, _, (t, _) = acting
   large = built.play.resized(t.with_rewards(reward_model=t.turns.valid * 2.0))
@@ -195,6 +200,7 @@ def test_a_larger_shape_holds_the_same_batch(acting):
   assert large.rows.episode.tolist() == np.repeat(range(16), 7).tolist()
 
 
+@pytest.mark.slow
 def test_other_prompts_and_turns_in_the_same_buckets_compile_nothing(acting):
   built, state, _ = acting
   sampler = built.play.sampler
@@ -206,6 +212,7 @@ def test_other_prompts_and_turns_in_the_same_buckets_compile_nothing(acting):
   assert [x._cache_size() for x in programs] == before
 
 
+@pytest.mark.slow
 def test_with_one_context_a_long_episode_is_cut_and_the_critic_sees_on(acting):
   built, state, _ = acting
   config = dataclasses.replace(built.play.config, contexts=1)
@@ -236,6 +243,7 @@ def test_a_first_batch_with_nothing_to_play_stops_before_compiling(
   assert built.play.sampler._turn._cache_size() == 0
 
 
+@pytest.mark.slow
 def test_a_trie_that_is_too_wide_names_the_flag(acting):
   with pytest.raises(UsageError, match=r"5 ways.*--rollout\.choices"):
     acting[0].policy.actions.trie([[7, i] for i in range(5)])

@@ -94,6 +94,7 @@ def test_d1_sft_is_the_mean_over_the_assistants_tokens_on_two_devices(tmp_path):
   )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["dpo", "reward_model"])
 def test_a_pairs_loss_has_the_textbooks_gradient_across_micro_batches(tmp_path, name):
   built = fitter(tmp_path, name, PAIRS)
@@ -108,6 +109,7 @@ def test_a_pairs_loss_has_the_textbooks_gradient_across_micro_batches(tmp_path, 
   assert_step_follows(built, loss)
 
 
+@pytest.mark.slow
 def test_a_seed_among_many_learns_as_it_does_alone(tmp_path):
   built = fitter(tmp_path, "simpo", PAIRS, data__batch=2, optim__learning_rate=0.01)
   both, alone = (

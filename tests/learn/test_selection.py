@@ -50,6 +50,7 @@ def test_tied_groups_are_replaced_by_mixed_ones_as_far_as_they_go():
   assert full.rows.episode.tolist() == list(range(8))
 
 
+@pytest.mark.slow
 def test_dynamic_sampling_plays_new_groups_until_the_batch_is_full():
   built = agents.learner(
     model__name="agents:Bigram",
@@ -86,6 +87,7 @@ def test_dynamic_sampling_plays_new_groups_until_the_batch_is_full():
   assert success.mean() == pytest.approx(0.25, abs=0.06)
 
 
+@pytest.mark.slow
 def test_minibatches_share_what_is_kept_and_an_empty_one_is_no_update():
   built = agents.learner(
     model__name="agents:Bigram",
@@ -133,6 +135,7 @@ def test_the_multiplier_never_falls_below_zero():
   assert budgets.next_multiplier(algorithm, 0.5, 0.0) == 0
 
 
+@pytest.mark.slow
 def test_a_budget_holds_a_cost_that_the_reward_would_run_up():
   built = agents.learner(
     model__name="agents:Bigram",

@@ -24,6 +24,7 @@ def quickstart(overrides):
   return arl_jax.build(arl_jax.load_config("quickstart", overrides))
 
 
+@pytest.mark.slow
 def test_a_mesh_plays_the_same_episodes_and_gets_the_same_gradient():
   def run(built):
     def step(state):
@@ -50,6 +51,7 @@ def test_a_mesh_plays_the_same_episodes_and_gets_the_same_gradient():
   assert pieces(many_episodes.rows.tokens.ids) == 4
 
 
+@pytest.mark.slow
 def test_the_cache_is_split_by_row_and_by_head():
   built = quickstart(MESH | {"model.layers": 3})
   program = jax.jit(built.rollout).lower(built.layout.abstract).compile().as_text()
@@ -60,6 +62,7 @@ def test_the_cache_is_split_by_row_and_by_head():
   assert f"f32[3,128,2,{size},16]" not in program
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
   ("platform", "dtype"), [("tpu", "bfloat16"), ("cuda", "bfloat16")]
 )

@@ -33,6 +33,7 @@ def by_group(returns):
   return (centred / returns.std(-1, ddof=1, keepdims=True).clip(1e-6)).reshape(-1, 1)
 
 
+@pytest.mark.slow
 def test_two_epochs_give_the_last_ratio_and_the_mean_loss_of_the_textbook():
   built, state, metrics, played = advance(
     algo__epochs=2,

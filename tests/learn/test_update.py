@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import sharding
 
 import arl_jax
+from arl_jax import sharding
 from arl_jax.config.algorithm import Algorithm
 from arl_jax.features import reward_models
 from arl_jax.learn.forward import PackedForward
@@ -126,6 +126,7 @@ def test_d1_packing_micro_batches_remat_and_devices_leave_the_gradient(
   agents.assert_trees_close(grads, want)
 
 
+@pytest.mark.slow
 def test_decoding_from_unstacked_layers_agrees_with_the_learner():
   built = agents.learner(model__width=192, model__layers=3, model__frozen_layers=1)
   state = agents.random_state(built)
@@ -210,6 +211,7 @@ def test_frozen_weights_have_no_optimizer_state_and_do_not_move(option):
   assert "embedding" in new.frozen["model"]
 
 
+@pytest.mark.slow
 def test_each_minibatch_of_each_epoch_is_one_update_with_clipped_ratios():
   built = agents.learner(
     model__name="agents:Gpt",
@@ -239,6 +241,7 @@ def test_bfloat16_computes_over_float32_weights_and_moments():
   np.testing.assert_allclose(change, 1e-6, atol=2e-7)
 
 
+@pytest.mark.slow
 def test_a_non_finite_gradient_is_skipped_and_counted():
   built = agents.learner(model__name="agents:Gpt")
   state, update = agents.random_state(built), jax.jit(built.update)
@@ -260,6 +263,7 @@ def test_a_non_finite_gradient_is_skipped_and_counted():
   assert after.skipped == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rows_each", [1, 2])
 def test_prefixes_of_any_length_and_groups_of_one_leave_the_gradient(rows_each):
   built, state, trajectory = played("thought")

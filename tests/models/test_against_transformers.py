@@ -84,6 +84,7 @@ def assert_agree(model, params, *others, tokens=TOKENS, positions=NEAR, atol=1e-
     np.testing.assert_allclose(ours, theirs, atol=atol, rtol=0)
 
 
+@pytest.mark.slow
 def test_smollm2():
   name = resources.hub(resources.SMOLLM2)
   text = (

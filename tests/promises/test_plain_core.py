@@ -60,7 +60,7 @@ def test_a_plain_step_calls_few_files_and_no_feature():
   "removed",
   [
     pytest.param([",".join(FEATURES)], id="all"),
-    pytest.param(FEATURES, id="each", marks=pytest.mark.slow),
+    pytest.param(FEATURES, id="each", marks=pytest.mark.slow(first=True)),
   ],
 )
 def test_the_plain_step_builds_without_a_feature(removed, tmp_path):

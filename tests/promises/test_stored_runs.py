@@ -28,7 +28,10 @@ RUNS = pathlib.Path(__file__).with_name("runs")
 NAMES = sorted(x.name for x in RUNS.glob("[0-9]*"))
 
 
-@pytest.fixture(params=NAMES)
+_SLOW = pytest.mark.slow(first=True)
+
+
+@pytest.fixture(params=[NAMES[0], *(pytest.param(x, marks=_SLOW) for x in NAMES[1:])])
 def stored(request):
   return RUNS / request.param
 

@@ -125,18 +125,20 @@ def workdir(tmp_path_factory):
   return path
 
 
-@pytest.mark.slow
+@pytest.mark.slow(first=True)
 def test_ctrl_c_saves(workdir):
   assert commands.steps_logged(workdir) == 200
   assert commands.checkpoint(workdir, 200)["step"] == 200
 
 
+@pytest.mark.slow(first=True)
 def test_i3_nothing_grows_with_steps(workdir):
   early, late = json.loads((workdir / "live.json").read_text()).values()
   assert late[0] == early[0]
   assert late[1] < 1.02 * early[1]
 
 
+@pytest.mark.slow
 def test_eval_counts_exactly_the_episodes_asked_for_and_repeats(workdir, capsys):
   printed = run(capsys, "eval", "--workdir", workdir, "--eval.episodes=500")
   result = json.loads((workdir / "eval.json").read_text())
@@ -155,6 +157,7 @@ def test_eval_counts_exactly_the_episodes_asked_for_and_repeats(workdir, capsys)
   assert abs(result["success"] - recent) < 0.15
 
 
+@pytest.mark.slow
 def test_eval_refuses_other_weights_and_absent_checkpoints(workdir, capsys):
   printed = run(capsys, "eval", "--workdir", workdir, "--model.width=8", status=2)
   assert "model.width is 32 there, not 8" in printed
@@ -162,6 +165,7 @@ def test_eval_refuses_other_weights_and_absent_checkpoints(workdir, capsys):
   assert "Choose from: latest, best" in printed
 
 
+@pytest.mark.slow
 def test_eval_plays_held_out_tasks(workdir, monkeypatch):
   seen, draw = [], arl_jax.envs.TextEnv.reset_env
 
@@ -175,6 +179,7 @@ def test_eval_plays_held_out_tasks(workdir, monkeypatch):
   assert (seen, result["tasks"]) == ([True] * 8, "held out")
 
 
+@pytest.mark.slow
 def test_transformers_gives_the_exported_model_the_same_log_probs(
   workdir, tmp_path, capsys
 ):
@@ -200,6 +205,7 @@ def test_transformers_gives_the_exported_model_the_same_log_probs(
       assert context["log_prob"][i] == pytest.approx(float(want), abs=1e-4)
 
 
+@pytest.mark.slow
 def test_export_does_not_replace_the_model_that_training_started_from(
   workdir, tmp_path, capsys, monkeypatch
 ):
@@ -226,6 +232,7 @@ def test_a_closed_pipe_does_not_stop_a_run(monkeypatch):
     reporter.say("lost")
 
 
+@pytest.mark.slow
 def test_a_second_run_is_kept_out_of_a_folder(workdir, capsys):
   with RunFolder(workdir).locked():
     assert "Another run is using" in run(
@@ -275,6 +282,7 @@ def test_three_seeds_of_a_foreign_model_learn_resume_and_are_evaluated(
   assert "Only the built-in decoder" in printed
 
 
+@pytest.mark.slow
 def test_a_bucket_gets_the_small_files_and_gives_them_back(
   workdir, tmp_path, monkeypatch
 ):

@@ -78,6 +78,7 @@ def test_a_command_follows_a_thought_that_ends_or_is_ended():
   assert command("a##up", thinks=False) == "a##up"
 
 
+@pytest.mark.slow
 def test_fine_tuning_reads_the_very_tokens_that_were_sampled(
   workdir, records, tmp_path
 ):
@@ -121,6 +122,7 @@ def test_tfds_opens_the_data_set_without_tensorflow(workdir, records, tmp_path, 
     assert [*tokens["log_prob"]][len(stored["prefix"]) :] == stored["log_prob"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["chat", "tfds"])
 def test_nothing_is_written_over(workdir, tmp_path, kind):
   (tmp_path / "mine").write_text("kept")

@@ -95,6 +95,7 @@ def run(capsys, *arguments, status=0):
   return "".join(capsys.readouterr())
 
 
+@pytest.mark.slow
 def test_an_untrained_model_gets_the_figures_of_chance(tmp_path, capsys):
   more = "--eval.samples=4", "--eval.episodes=1000", "--workdir", tmp_path
   printed = run(capsys, "eval", *RANDOM, *more)
@@ -110,6 +111,7 @@ def test_an_untrained_model_gets_the_figures_of_chance(tmp_path, capsys):
   assert f"Failures: {result['endings']['turn_limit']} turn limit." in printed
 
 
+@pytest.mark.slow
 def test_test_episodes_do_not_depend_on_the_batch_or_the_samples():
   def played(groups, samples):
     own = {"rollout.groups": groups, "eval.samples": samples, "eval.episodes": 50}
@@ -139,6 +141,7 @@ def pair(tmp_path_factory):
   return folder / "a", folder / "b"
 
 
+@pytest.mark.slow
 @pytest.mark.xdist_group("pair")
 def test_scheduled_evaluation_is_evals_own_and_leaves_training_alone(pair):
   plain, lines = map(commands.metrics, pair)
@@ -149,6 +152,7 @@ def test_scheduled_evaluation_is_evals_own_and_leaves_training_alone(pair):
   assert [{x: y[x] for x in plain[0]} for y in lines[:2]] == plain
 
 
+@pytest.mark.slow
 @pytest.mark.xdist_group("pair")
 def test_compare_pairs_the_episodes(pair, capsys, tmp_path):
   printed = run(capsys, "compare", *pair, pair[0], "--out", tmp_path / "rows.json")
@@ -162,6 +166,7 @@ def test_compare_pairs_the_episodes(pair, capsys, tmp_path):
   assert f"{gain['mean']:+.3f} ({gain['ci'][0]:+.3f} to" in printed
 
 
+@pytest.mark.slow
 @pytest.mark.xdist_group("pair")
 def test_what_cannot_be_compared_or_evaluated_is_refused(pair, capsys, tmp_path):
   assert "two or more runs" in run(capsys, "compare", pair[0], status=2)
@@ -187,6 +192,7 @@ def test_what_only_training_cannot_combine_can_be_evaluated(preset, conditions):
   assert subjects.untrained(config).evaluator.count == 1000
 
 
+@pytest.mark.slow
 @pytest.mark.xdist_group("pair")
 def test_other_conditions_are_recorded_and_named(pair, capsys, tmp_path):
   assert arl_jax.evaluate(pair[0])["changed"] == {}
@@ -199,6 +205,7 @@ def test_other_conditions_are_recorded_and_named(pair, capsys, tmp_path):
   assert "has reward.step_cost=0.5" in run(capsys, "compare", pair[0], shaped)
 
 
+@pytest.mark.slow
 @pytest.mark.xdist_group("pair")
 def test_a_result_that_cannot_be_written_is_still_told(pair, capsys, tmp_path):
   copy = shutil.copytree(pair[0], tmp_path / "copy", ignore=lambda *_: ["eval.json"])

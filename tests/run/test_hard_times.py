@@ -110,6 +110,7 @@ DAMAGE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", DAMAGE)
 def test_a_reader_falls_back_says_so_and_changes_nothing(workdir, capsys, kind):
   DAMAGE[kind](workdir / "checkpoints" / "6")
@@ -189,6 +190,7 @@ def files_cannot_grow_past(size):
     resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("where", ["metrics", "checkpoint", "episodes"])
 def test_a_full_disk_stops_a_run_that_then_resumes(alone, workdir, monkeypatch, where):
   shutil.rmtree(workdir / "checkpoints" / "6")

@@ -50,7 +50,7 @@ def straight(tmp_path_factory):
   return workdir, arl_jax.train(config(workdir, train__steps=8))
 
 
-@pytest.mark.slow
+@pytest.mark.slow(first=True)
 def test_a_resumed_run_has_the_same_tasks_samples_and_weights(straight, tmp_path):
   arl_jax.train(config(tmp_path, train__steps=3))
   state = arl_jax.train(config(tmp_path, train__steps=8))
@@ -63,12 +63,14 @@ def test_a_resumed_run_has_the_same_tasks_samples_and_weights(straight, tmp_path
   assert max(x["logprob_gap"] for x in commands.metrics(tmp_path)) < 1e-5
 
 
+@pytest.mark.slow
 def test_other_tasks_are_refused_on_resuming(straight, monkeypatch):
   monkeypatch.setattr("python_envs.Coin.generate", lambda *_: [{"side": "a"}])
   with pytest.raises(UsageError, match="tasks are not those"):
     arl_jax.train(config(straight[0], train__steps=9))
 
 
+@pytest.mark.slow
 def test_eval_plays_each_held_out_task_once_and_play_shows_one(straight, capsys):
   result = arl_jax.evaluate(straight[0])
   assert (result["episodes"], result["leaked_tasks"]) == (8, 0)
@@ -78,6 +80,7 @@ def test_eval_plays_each_held_out_task_once_and_play_shows_one(straight, capsys)
   assert all(shown.count(f"Task {i}: say") == i % 2 for i in range(16))
 
 
+@pytest.mark.slow
 def test_running_ahead_bounds_staleness_and_corrects_for_it(straight, tmp_path):
   arl_jax.train(config(tmp_path, rollout__ahead=2, train__steps=6))
   lines = commands.metrics(tmp_path)
@@ -93,7 +96,7 @@ def test_running_ahead_bounds_staleness_and_corrects_for_it(straight, tmp_path):
   assert ahead._algorithm.correction == "token"
 
 
-@pytest.mark.slow
+@pytest.mark.slow(first=True)
 def test_it_learns_through_faults_and_holds_no_more_at_step_200_than_at_20():
   settings = config(
     env__options={"faults": 0.04, "hangs": 0.01}, rollout__step_timeout=0.5
@@ -142,6 +145,7 @@ def test_demonstrations_have_the_tokens_of_the_rollout_across_contexts(monkeypat
   assert all(decode(row.ids).startswith(start) for row in rows)
 
 
+@pytest.mark.slow
 def test_an_interrupted_rollout_can_be_played_again(straight, monkeypatch):
   with contextlib.closing(arl_jax.build(config())) as built:
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):

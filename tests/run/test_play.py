@@ -59,6 +59,7 @@ def test_rl_starts_from_the_demonstrations(workdir):
   assert losses[-1] < losses[0] / 3
 
 
+@pytest.mark.slow
 def test_members_and_reward_components_are_logged_apart(workdir):
   lines = commands.metrics(workdir)
   for x in lines:
@@ -73,6 +74,7 @@ def test_members_and_reward_components_are_logged_apart(workdir):
   assert lines[0]["recall/difficulty"] == 1 < lines[-1]["recall/difficulty"]
 
 
+@pytest.mark.slow
 def test_watching_a_run(capsys, workdir):
   printed = play(capsys, f"--workdir={workdir}", "--eval.episodes=2")
   assert printed.count("Step 12, one episode") == 2

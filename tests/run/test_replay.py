@@ -184,6 +184,7 @@ def test_a_folder_without_episodes_is_refused(plain, tmp_path):
     command.replay(str(tmp_path), {})
 
 
+@pytest.mark.slow
 def test_a_hosted_run_is_confirmed_but_for_what_no_seed_decides(tmp_path, monkeypatch):
   monkeypatch.setattr(order, "shuffled", lambda seed, size, first, count: [first])
   monkeypatch.setattr(hosted, "_LOST_BATCHES", 9)

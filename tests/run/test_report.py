@@ -124,6 +124,7 @@ def leading(text):
   return float(re.match(r"[-+.\de]+", text)[0])
 
 
+@pytest.mark.slow
 def test_a_chosen_token_shows_what_the_run_stored(chromium, trained):
   shown = Page(chromium, trained)
   shown.pick(step=1)
@@ -167,6 +168,7 @@ def test_a_chosen_token_shows_what_the_run_stored(chromium, trained):
   assert shown.complaints() == []
 
 
+@pytest.mark.slow
 def test_the_browser_filters_and_colours(chromium, trained):
   shown, records = Page(chromium, trained), list(episodes.read(RunFolder(trained)))
   first, second, *_ = (x.rect for x in shown.all(".episode"))
@@ -194,6 +196,7 @@ def test_the_browser_filters_and_colours(chromium, trained):
   assert blue < red
 
 
+@pytest.mark.slow
 def test_text_stays_text_and_every_kind_of_token_is_shown(chromium, trained, copied):
   workdir = copied.rename(copied.with_name('<a href="x"><img src=x onerror=hit=1>'))
   config = RunFolder(workdir).config({})
@@ -292,6 +295,7 @@ def test_a_monitors_warning_is_listed_and_marked(tmp_path):
   assert [x["x0"] for x in figures["success"]["layout"]["shapes"]] == [int(step)]
 
 
+@pytest.mark.slow
 def test_an_offline_stage_and_a_run_without_steps_have_a_report(chromium, tmp_path):
   lines = [{"step": i, "loss": 1 / i, "eval/loss": 0.5} for i in range(1, 4)]
   offline = {"algo.name": "sft", "data.path": "/gone/chats.jsonl"}
@@ -303,6 +307,7 @@ def test_an_offline_stage_and_a_run_without_steps_have_a_report(chromium, tmp_pa
   assert "No step has been logged yet" in contents(empty)[0]
 
 
+@pytest.mark.slow
 def test_a_long_run_is_thinned_and_the_page_says_so(copied, monkeypatch):
   lines = [{"step": i, "loss": 9.0 * (i == 1234)} for i in range(1, 5001)]
   write_lines(copied / "metrics.jsonl", lines)
@@ -327,6 +332,7 @@ def test_a_long_run_is_thinned_and_the_page_says_so(copied, monkeypatch):
   assert f"with {len(group['episodes'])} of its 8 episodes" in text
 
 
+@pytest.mark.slow
 def test_damaged_episodes_are_named_on_the_page_and_the_rest_is_shown(copied):
   (copied / "episodes/000002.jsonl").write_text('{"step": 2, "con')
   text, _, (run,) = contents(copied)
@@ -336,6 +342,7 @@ def test_damaged_episodes_are_named_on_the_page_and_the_rest_is_shown(copied):
   assert "without the tokenizer" in contents(copied)[0]
 
 
+@pytest.mark.slow
 def test_the_file_goes_where_it_is_asked_to_and_bad_input_is_refused(copied, tmp_path):
   assert report.write([str(copied)]) == str(copied / "report.html")
   out = str(tmp_path / "new/a.html")

@@ -57,7 +57,7 @@ def test_the_step_compiles_once(alone):
   assert alone[1].count("Compiling jit(train_step)") == 1
 
 
-@pytest.mark.slow
+@pytest.mark.slow(first=True)
 def test_g1_to_g4_kills_and_signals_change_nothing(alone, tmp_path):
   def train(*more):
     return commands.start("train", *RUN, "--workdir", tmp_path, *more)
@@ -115,6 +115,7 @@ def test_kills_at_random_moments_change_nothing(alone, tmp_path):
   assert_same_run(tmp_path, alone[0])
 
 
+@pytest.mark.slow
 def test_the_kl_weight_and_the_multiplier_follow_what_was_measured(alone):
   lines = commands.metrics(alone[0])
   assert (lines[0]["kl_coef"], lines[0]["multiplier"]) == (pytest.approx(0.1), 0)
@@ -126,6 +127,7 @@ def test_the_kl_weight_and_the_multiplier_follow_what_was_measured(alone):
     assert after["multiplier"] == pytest.approx(price, 1e-5)
 
 
+@pytest.mark.slow
 def test_replay_holds_only_the_last_steps_and_is_corrected(alone):
   saved = commands.checkpoint(alone[0], STEPS)
   source, version = (
@@ -137,6 +139,7 @@ def test_replay_holds_only_the_last_steps_and_is_corrected(alone):
   assert 1e-4 < np.abs(np.array(weights) - 1).max() < 0.2
 
 
+@pytest.mark.slow(first=True)
 def test_g3_after_a_resume_the_reference_is_still_the_starting_weights(alone, tmp_path):
   workdir = shutil.copytree(alone[0], tmp_path / "run")
   commands.finish(
@@ -154,7 +157,7 @@ def test_g3_after_a_resume_the_reference_is_still_the_starting_weights(alone, tm
   assert saved["opt_state.moments.count"] == 2 * (STEPS + 1)
 
 
-@pytest.mark.slow
+@pytest.mark.slow(first=True)
 def test_g5_a_checkpoint_moves_between_meshes(alone, tmp_path):
   workdir = shutil.copytree(alone[0], tmp_path / "run")
   folder = RunFolder(workdir)
@@ -172,6 +175,7 @@ def test_g5_a_checkpoint_moves_between_meshes(alone, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_the_run_folder_has_what_is_promised(alone):
   workdir, output = alone
   assert "one episode" in output
@@ -202,6 +206,7 @@ def test_the_run_folder_has_what_is_promised(alone):
   } == {3}
 
 
+@pytest.mark.slow
 def test_a_conflicting_config_is_refused_and_nothing_is_touched(alone):
   workdir, _ = alone
   before = {path: path.read_bytes() for path in workdir.glob("*.*")}

@@ -48,6 +48,7 @@ def folder(tmp_path_factory):
   return path
 
 
+@pytest.mark.slow
 def test_an_offline_run_is_scored_on_its_held_out_examples(folder):
   result = arl_jax.evaluate(folder / "reward")
   assert (result["accuracy"], result["step"]) == (1, 10)
@@ -60,6 +61,7 @@ def test_an_offline_run_is_scored_on_its_held_out_examples(folder):
   assert (folder / "reward" / "curve.png").exists()
 
 
+@pytest.mark.slow
 def test_an_offline_run_resumes_exactly_but_not_with_other_examples(folder, tmp_path):
   file = shutil.copy(folder / "sft.jsonl", tmp_path)
   settings = TINY | {"algo.name": "sft", "data.path": file, "data.test_share": 0.2}

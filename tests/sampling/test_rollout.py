@@ -66,6 +66,7 @@ def test_an_episode_is_the_chat_templates_own_rendering(family, tmp_path):
     assert str(secret) not in guesses[:-1]
 
 
+@pytest.mark.slow
 def test_an_episode_does_not_depend_on_the_rest_of_its_batch():
   small = agents.learner(
     model__name="agents:Gpt", rollout__groups=2, rollout__group_size=2
@@ -97,6 +98,7 @@ def test_a_constrained_agent_says_only_what_is_legal(monkeypatch):
   assert 2 <= offered.min() < offered.max() <= built.play.policy.actions.width
 
 
+@pytest.mark.slow
 def test_moves_of_varying_number_are_played_as_written():
   built = agents.learner(
     model__name="agents:Gpt", env__name="sokoban", rollout__groups=2
@@ -107,6 +109,7 @@ def test_moves_of_varying_number_are_played_as_written():
   assert (t.turns.valid.sum(-1) == t.episodes.turns).all()
 
 
+@pytest.mark.slow(first=True)
 def test_a2_the_learner_sees_the_reasoning_that_the_template_would_drop(tmp_path):
   fake_tokenizers.qwen3().save_pretrained(tmp_path)
   built = agents.learner(

@@ -62,7 +62,7 @@ def read(folder: RunFolder, last_step: int | None = None) -> list[Line]:
         line = None
       if not (isinstance(line, dict) and isinstance(line.get("step"), int)):
         raise UsageError(
-          f"Line {number} of {folder}/{METRICS} is not JSON with a step. Mend or "
+          f"Line {number} of {folder}/{METRICS} is not JSON with a step. Fix or "
           "remove that line."
         )
       lines.append(line)
