@@ -181,6 +181,7 @@ def test_levels_are_unsolved_and_solvable_in_time(case):
   assert len(lengths) >= 5
 
 
+@pytest.mark.slow
 def test_sokoban_has_the_boxes_asked_for():
   for case, boxes in [("sokoban", 1), ("crowded", 2)]:
     for game in random_games(case)[1]:

@@ -57,6 +57,7 @@ def test_the_last_failure_ends_the_episode():
   assert sum(game.rewards) == pytest.approx(0.3 / 4)
 
 
+@pytest.mark.slow
 def test_the_store_outlasts_an_attempt():
   env = Attempts(Stored(Tips(), MemoryConfig(slots=1, keys=("a",))), THREE)
   agents.check_wrapped(env)

@@ -70,6 +70,7 @@ def shop(env, task, right=True):
   return play(env, task, [f"search {thing}", f"buy {number}"])
 
 
+@pytest.mark.slow
 def test_gold_and_wrong_plays_of_50_seeds(client, url):
   env = client(url, legal_field="commands", test_tasks=50)
   tasks = env.generate(True)

@@ -124,6 +124,7 @@ def test_a_reader_falls_back_says_so_and_changes_nothing(workdir, capsys, kind):
   assert files(workdir) == before
 
 
+@pytest.mark.slow
 def test_a_damaged_best_gives_way_to_the_next_best(workdir):
   saved = Checkpoints(epath.Path(workdir / "checkpoints"))
   success = [line["success"] for line in commands.metrics(workdir)]
@@ -133,6 +134,7 @@ def test_a_damaged_best_gives_way_to_the_next_best(workdir):
   assert saved.find("best") == second
 
 
+@pytest.mark.slow
 def test_training_sets_the_damaged_aside_and_ends_the_same(alone, workdir, capsys):
   saves = workdir / "checkpoints"
   DAMAGE["a flipped bit"](saves / "6")
@@ -148,6 +150,7 @@ def test_training_sets_the_damaged_aside_and_ends_the_same(alone, workdir, capsy
   assert (files(saves / "6.damaged1"), files(saves / "2.damaged")) == damaged
 
 
+@pytest.mark.slow
 def test_with_every_checkpoint_damaged_nothing_is_touched(workdir):
   for checkpoint in (workdir / "checkpoints").iterdir():
     flip(weights_file(checkpoint))
@@ -157,11 +160,13 @@ def test_with_every_checkpoint_damaged_nothing_is_touched(workdir):
   assert files(workdir) == before
 
 
+@pytest.mark.slow
 def test_a_checkpoint_that_a_kill_left_unsealed_is_used(workdir):
   (workdir / "checkpoints" / "6" / checksums.CHECKSUMS).unlink()
   assert trained.find(workdir).step == 6
 
 
+@pytest.mark.slow
 def test_a_half_written_line_is_dropped_with_a_message(alone, workdir, capsys):
   shutil.rmtree(workdir / "checkpoints" / "6")
   cut(workdir / "metrics.jsonl")
@@ -171,6 +176,7 @@ def test_a_half_written_line_is_dropped_with_a_message(alone, workdir, capsys):
   assert_same_run(workdir, alone)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("text", ['{"step": 2, "succ', "\0\0\0", "[]", '{"step": "2"}'])
 def test_a_bad_line_before_the_checkpoint_is_named_and_kept(workdir, text):
   lines = (path := workdir / "metrics.jsonl").read_text().splitlines()
@@ -216,6 +222,7 @@ def test_a_full_disk_stops_a_run_that_then_resumes(alone, workdir, monkeypatch, 
   assert sorted(x.name for x in (workdir / "checkpoints").iterdir()) == ["2", "4", "6"]
 
 
+@pytest.mark.slow
 def test_a_full_disk_keeps_the_last_result(workdir):
   (workdir / "eval.json").write_text("old")
   (workdir / ".eval.json.partial").symlink_to("/dev/full")
@@ -280,6 +287,7 @@ def test_two_hosts_fall_back_together(workdir):
   assert trained.find(workdir).step == 6
 
 
+@pytest.mark.slow
 def test_a_folder_is_held_from_the_start_and_stays_readable(workdir, monkeypatch):
   assemble, seen = loop.build.assemble, []
 
@@ -311,6 +319,7 @@ def test_a_folder_is_held_during_the_demonstrations(tmp_path, monkeypatch):
     arl_jax.train(config)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_that_a_live_run_removes_is_not_called_damaged(workdir):
   saved = Checkpoints(epath.Path(workdir / "checkpoints"))
   shutil.rmtree(workdir / "checkpoints" / str(step := saved.find("latest")))
@@ -328,6 +337,7 @@ def test_weights_that_cannot_fit_are_refused_before_they_are_made(tmp_path):
   assert not any(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_a_step_that_cannot_fit_is_refused_before_it_runs(workdir, monkeypatch):
   monkeypatch.setattr(memory, "available", mock.Mock(side_effect=[2**40, 1]))
   with pytest.raises(UsageError, match=r"the step needs.*--train\.microbatch_tokens"):

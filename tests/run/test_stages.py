@@ -123,6 +123,7 @@ def test_distillation_brings_a_student_to_its_teacher(folder, tmp_path):
   assert np.mean(gaps[-10:]) < 0.2 * gaps[0]
 
 
+@pytest.mark.slow
 def test_a_reward_model_keeps_its_head_in_a_new_run_and_has_no_export(folder, tmp_path):
   config = trained.find(folder / "reward").folder.config(
     {"model.name": folder / "reward"}
@@ -134,6 +135,7 @@ def test_a_reward_model_keeps_its_head_in_a_new_run_and_has_no_export(folder, tm
     arl_jax.export(folder / "reward", tmp_path)
 
 
+@pytest.mark.slow
 def test_prompts_keep_the_contract_and_need_a_judge(folder, tmp_path):
   settings = on_prompts(folder)
   testing.check_env(envs.make(settings["env.name"], **settings["env.options"]))
@@ -141,6 +143,7 @@ def test_prompts_keep_the_contract_and_need_a_judge(folder, tmp_path):
     train(tmp_path, settings)
 
 
+@pytest.mark.slow
 def test_a_reward_model_is_not_taken_for_a_process_one(folder, tmp_path):
   settings = on_prompts(folder) | {"algo.process_reward_model": folder / "reward"}
   with pytest.raises(arl_jax.UsageError, match=r"algo\.name=process_reward_model"):
