@@ -100,6 +100,20 @@ def constrain(mesh: Mesh, arrays: Any, *axes: str | None) -> Any:
   )
 
 
+def specs(mesh: Mesh, arrays: Any, *axes: str | None) -> Any:
+  """The `PartitionSpec` of every array of a tree, by the names of its first axes."""
+  return jax.tree.map(lambda x: named(mesh, x.shape, axes).spec, arrays)
+
+
+def each_shard(mesh: Mesh, fn: Any, inputs: Any, outputs: Any) -> Any:
+  """`fn`, run by each device on its own part of the arrays, which have these specs."""
+  if mesh.size == 1:
+    return fn
+  return jax.shard_map(
+    fn, mesh=mesh, in_specs=inputs, out_specs=outputs, check_vma=False
+  )
+
+
 def unstacked(tree: Any, like: Any, count: int) -> list[Any]:
   """The members of a tree that was laid out by `stacked(like, count)`."""
   member = jax.jit(_member, out_shardings=of_arrays(like))

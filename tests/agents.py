@@ -15,7 +15,6 @@ from arl_jax.envs import scripted
 from arl_jax.learn import step
 from arl_jax.models import attention
 from arl_jax.rollout.base import BatchSpec, Snapshot, Tasks
-from arl_jax.rollout.hosted import finished
 from arl_jax.run.training.jitted_step import JittedStep
 from arl_jax.trajectory import Support
 
@@ -255,7 +254,7 @@ def hosted_batch(rollout, state, chosen):
   key = jax.random.fold_in(step.step_key(state.seed, 0), step.ROLLOUT)
   tasks = Tasks(np.c_[chosen, np.ones_like(chosen)], np.ones_like(chosen), {})
   with contextlib.closing(rollout):
-    return finished(rollout.start(state.snapshot, tasks, BatchSpec(key)))
+    return rollout.finish(rollout.start(state.snapshot, tasks, BatchSpec(key)))
 
 
 def play(rollout, weights):

@@ -74,11 +74,10 @@ def steps_logged(workdir):
 
 
 def metrics(workdir):
-  """The log, without its timings."""
+  """The log, without its timings and its measures of efficiency."""
   lines = map(json.loads, (workdir / "metrics.jsonl").read_text().splitlines())
-  return [
-    {k: v for k, v in line.items() if not k.endswith("_seconds")} for line in lines
-  ]
+  left_out = "_seconds", "_utilization"
+  return [{k: v for k, v in x.items() if not k.endswith(left_out)} for x in lines]
 
 
 def checkpoint(workdir, step):

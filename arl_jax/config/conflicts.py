@@ -137,6 +137,11 @@ def _check_compiled(config: Config, env: Any) -> None:
       f"{config.env.name} is compiled, and takes neither the tasks flags nor "
       "rollout.ahead. Leave them out, or choose a hosted one, such as --env.name=tasks."
     )
+  if config.rollout.cache_tokens:
+    raise UsageError(
+      f"{config.env.name} is compiled, and its KV cache has a row for each episode. "
+      "Leave out --rollout.cache_tokens, and bound it with --rollout.context."
+    )
   tools = config.perturb.tool_errors, config.perturb.injections, config.reward.tool_cost
   if any(tools) and not env.tools:
     raise UsageError(

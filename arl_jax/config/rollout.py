@@ -26,8 +26,11 @@ class RolloutConfig(Settings):
   workers: int = setting(0, least=0)
   """Hosted: the limit on a batch's parallel episodes on each host; 0 for no limit."""
   cohorts: int = setting(2, least=1)
-  """Hosted: the number of parts of a batch that alternate, so that one part's
-  environments run while the device generates for another."""
+  """Hosted: environments' answers are read when one in this many live episodes is
+  waiting for one. 1 waits for the whole batch's turn, which suits very slow tools."""
+  cache_tokens: int = setting(0, least=0)
+  """Hosted: the size of the paged KV cache on each data shard, in tokens. 0 means what
+  fits and the batch can use."""
   ahead: int = setting(0, least=0, most=64)
   """Hosted: asynchronous rollouts. The number of later batches that are sampled early,
   with stale weights."""

@@ -5,7 +5,7 @@ packed micro-batches, and the prefix gets one backward pass, on the sum of their
 gradients. Memory depends on the micro-batch, not on the batch. The work nests so:
 
   minibatch > chunk (a few groups) > prefix pass (their packed prompts) > micro-batch
-  (those prompts' packed rows) > lane (a sequence of the model's input) > slot (a token)
+  (those prompts' packed rows) > slot (a token)
 """
 
 import dataclasses
@@ -19,11 +19,9 @@ import optax
 
 from arl_jax import sharding
 from arl_jax.learn import chunked
-from arl_jax.learn.microbatches import MicrobatchPlan, PrefixView, pick
-from arl_jax.learn.packing import Slots
-from arl_jax.models import attention
+from arl_jax.learn.microbatches import MicrobatchPlan, pick
 from arl_jax.models.attention import KeyValues
-from arl_jax.models.interface import Attend, Params
+from arl_jax.models.interface import Params
 from arl_jax.sampling import vectors
 from arl_jax.sampling.policy import Policy
 from arl_jax.trajectory import Prefixes, Source, Tokens
@@ -101,8 +99,8 @@ class PackedForward:
     trained: Params,
     zeros: Params,
     batch: tuple[Prefixes, Tokens, Any],
-  ) -> tuple[tuple[jax.Array, Any], Params]:
-    """The loss with its statistics, and its gradient, summed over micro-batches.
+  ) -> tuple[tuple[jax.Array, Any], Params, jax.Array]:
+    """The loss with its statistics, its gradient, and the share of real tokens.
 
     Args:
       loss: Takes the targets of the rows that it is given scores for.
@@ -155,15 +153,16 @@ class PackedForward:
       # Scalars run on through the chunks, and each chunk has its own rows.
       total = jax.tree.map(lambda x: jnp.zeros_like(x) if x.ndim else x, total)
       total = jax.lax.fori_loop(0, plan.passes, body, total)
-      return total, jax.tree.map(lambda x: x if x.ndim else None, total)
+      return total, (jax.tree.map(lambda x: x if x.ndim else None, total), plan.usage)
 
     chunks = self._chunks(_Chunk(*batch))
     _, tokens, targets = jax.tree.map(lambda x: x[0], chunks)
     blank = Scores(*[tokens.log_prob] * 3)
     total = optax.tree.zeros_like(jax.eval_shape(loss, blank, targets, tokens.sampled))
-    total, rows = jax.lax.scan(add_chunk, total, chunks)
+    total, (rows, usage) = jax.lax.scan(add_chunk, total, chunks)
     total = jax.tree.map(lambda x, y: self._joined(y) if x.ndim else x, total, rows)
-    return total, jax.tree.map(jax.freeze, grad_sums)
+    real, slots = usage.sum(0)
+    return total, jax.tree.map(jax.freeze, grad_sums), real / slots.clip(1)
 
   @property
   def _shards(self) -> int:
@@ -177,7 +176,8 @@ class PackedForward:
     """The batch, cut into equal chunks that lie along a new first axis."""
     prefixes, size = batch.prefixes.ids.shape
     each = prefixes // self._shards
-    room = _PASSES_IN_CHUNK * max(1, self.microbatch_tokens // size)
+    budget = max(self.microbatch_tokens, batch.tokens.ids.shape[1])
+    room = _PASSES_IN_CHUNK * max(1, budget // size)
     count = min(n for n in range(1, each + 1) if each % n == 0 and each // n <= room)
 
     def cut(x: jax.Array) -> jax.Array:
@@ -197,8 +197,8 @@ class PackedForward:
 
   def _prefixes(self, params: Params, plan: MicrobatchPlan, number: Any) -> KeyValues:
     """Every layer's keys and values for one pass of prefixes."""
-    ids, positions, slots = jax.tree.map(_lanes, plan.prefixes(number))
-    attend = attention.within(_sees(slots, slots), self.policy.kernel)
+    ids, positions, slots, _ = plan.prefixes(number)
+    attend = self.policy.within(slots.first)
     return self.policy.hidden(params, ids, positions, attend, None)[1]
 
   def _microbatch(
@@ -210,19 +210,15 @@ class PackedForward:
     index: jax.Array,
   ) -> tuple[Scores, jax.Array]:
     """Scores for the chunk's rows, and the mask of those in this micro-batch."""
-    (ids, positions, slots), view = plan.microbatch(index)
-    attend = _attend(slots, view, plan.rows.reach, self.policy.kernel)
-    tokens, ids = self._by_shard(chunk.tokens), _lanes(ids)
-    embedded = None
+    ids, positions, slots, shared = plan.microbatch(index)
+    tokens, embedded = self._by_shard(chunk.tokens), None
     if tokens.vector is not None:
       row, place, live = plan.read(slots)
       read = jax.tree.map(lambda x: pick(x, row, place), tokens)
-      packed = vectors.embedded(self.policy, params, read.marked(~live, Source.PADDING))
-      embedded = jax.tree.map(lambda x: x.reshape(*ids.shape, *x.shape[2:]), packed)
-    hidden, _ = self.policy.hidden(
-      params, ids, _lanes(positions), attend, cache, embedded
-    )
-    hidden = hidden.reshape(self._shards, plan.rows.size, -1)
+      read = read.marked(~live, Source.PADDING)
+      embedded = vectors.embedded(self.policy, params, read)
+    attend = self.policy.within(slots.first, shared)
+    hidden, _ = self.policy.hidden(params, ids, positions, attend, cache, embedded)
 
     # A slot predicts the next token. The head runs only where that one was sampled.
     at = plan.predicted(slots)
@@ -231,7 +227,7 @@ class PackedForward:
     scored = self._head(self.policy.head(params), hidden, predicted, needed)
 
     def unpack(packed: jax.Array) -> tuple[jax.Array, jax.Array]:
-      values, here = map(_lanes, plan.unpack(index, packed))
+      values, here = (x.reshape(-1, x.shape[-1]) for x in plan.unpack(index, packed))
       mask = here & chunk.tokens.chosen
       return jnp.where(mask, values, 0.0), mask
 
@@ -247,6 +243,11 @@ class PackedForward:
     size = head_chunk(slots)
     order = jnp.pad(jnp.argsort(~needed), ((0, 0), (0, -slots % size)))
     score, count = self.policy.distribution.score, needed.sum(-1).max()
+    if self._shards > 1:
+      # Each shard gathers a copy and sums its own gradient, so no chunk needs another.
+      copies = jnp.broadcast_to(head, (self._shards, *head.shape))
+      head = sharding.constrain(self.policy.mesh, copies, "batch", "vocab")
+      score = jax.vmap(score)  # type: ignore[assignment]
     inputs = jax.tree.map(lambda x: pick(x, order), (hidden, predicted))
     scored = chunked.map_chunks(
       lambda w, h, rest: score(w, h, *rest), size, head, *inputs, count
@@ -269,11 +270,6 @@ def _stand_in(rounded: jax.Array, exact: jax.Array) -> jax.Array:
   return copy(rounded, exact)
 
 
-def _lanes(x: jax.Array) -> jax.Array:
-  """Joins the shards' first axes."""
-  return x.reshape(-1, *x.shape[2:])
-
-
 def _each_microbatch(
   plan: MicrobatchPlan, number: Any, body: Callable[[jax.Array, Any], Any], start: Any
 ) -> Any:
@@ -284,37 +280,3 @@ def _each_microbatch(
     return body(jnp.where(i < count, first + i, -1), so_far)
 
   return jax.lax.fori_loop(0, count.max(), step, start)
-
-
-def _sees(queries: Slots, keys: Slots) -> jax.Array:
-  """`[..., queries, keys]` bool: the same row, and no later in it."""
-  row, offset, live = (x[..., None, :] for x in keys)
-  return (queries.row[..., None] == row) & (queries.offset[..., None] >= offset) & live
-
-
-def _attend(
-  slots: Slots, view: PrefixView, reach: int, kernel: attention.Kernel
-) -> Attend:
-  """Attention to a token's prefix, and to its row in this lane and `reach` before."""
-  shards = len(slots.row)
-
-  def by_shard(x: jax.Array) -> jax.Array:
-    return x.reshape(shards, -1, *x.shape[1:])
-
-  def window(x: jax.Array, axis: int) -> jax.Array:
-    """Each lane of `[shards, lanes, ...]`, joined along `axis` with those before it."""
-    return jnp.concatenate([jnp.roll(x, n, 1) for n in range(reach + 1)], axis)
-
-  sees_row = _sees(slots, Slots(*(window(x, -1) for x in slots)))
-
-  def attend(
-    queries: jax.Array, keys: jax.Array, values: jax.Array, prefixes: KeyValues
-  ) -> tuple[jax.Array, None]:
-    if len(prefixes.keys) > shards:
-      prefixes = jax.tree.map(lambda x: _lanes(pick(by_shard(x), view.lane)), prefixes)
-    own = attention.entry(keys, values)
-    nearby = jax.tree.map(lambda x: _lanes(window(by_shard(x), -2)), own)
-    blocks = [(prefixes, _lanes(view.mask)), (nearby, _lanes(sees_row))]
-    return kernel(queries, blocks), None
-
-  return attend

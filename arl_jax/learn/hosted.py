@@ -1,35 +1,19 @@
 """The online step for a hosted environment: the host plays, and the device updates."""
 
 import collections
-import dataclasses
+import time
 from typing import Any
 
 import jax
 import numpy as np
 
 from arl_jax import sharding
+from arl_jax.engine.session import utilization
 from arl_jax.learn.state import TrainState
 from arl_jax.learn.step import RLTrainer, Stepped
 from arl_jax.learn.trainer import Metrics
-from arl_jax.rollout.hosted import HostedBatch, HostedRollout, Resumable
+from arl_jax.rollout.hosted import Flight, HostedRollout
 from arl_jax.trajectory import Trajectory
-
-
-@dataclasses.dataclass
-class _Flight:
-  """A batch in flight, which one version of the policy plays."""
-
-  version: int
-  key: jax.Array
-  playing: Resumable[HostedBatch]
-  batch: HostedBatch | None = None
-
-  def go_on(self) -> None:
-    try:
-      if self.batch is None:
-        next(self.playing)
-    except StopIteration as end:
-      self.batch = end.value
 
 
 class HostedTrainer(RLTrainer):
@@ -44,8 +28,9 @@ class HostedTrainer(RLTrainer):
     super().__init__(*arguments)
     everywhere = sharding.named(self.policy.mesh)
     self._edit = jax.jit(self._edited, static_argnums=0, out_shardings=everywhere)
-    self._flights: dict[int, _Flight] = {}
+    self._flights: dict[int, tuple[jax.Array, Flight]] = {}  # With their keys.
     self._faults: collections.Counter[str] = collections.Counter()
+    self._usage: collections.Counter[str] = collections.Counter()
 
   def step(self, state: TrainState, *inputs: Any) -> tuple[TrainState, Metrics]:
     """Plays a batch, unless given one, and learns from it."""
@@ -67,14 +52,17 @@ class HostedTrainer(RLTrainer):
 
   def feed(self, state: TrainState) -> tuple[tuple[Trajectory], dict[str, Any]]:
     """The next step's batch, and what the host measured while it was played."""
-    step, waited = int(state.step), self._waited()
-    staleness = step - self._flights[step].version if step in self._flights else 0
+    step, waited, started = int(state.step), self._waited(), time.perf_counter()
+    staleness = step - self._flights[step][1].version if step in self._flights else 0
     self._faults.clear()
+    self._usage.clear()
     _, metrics, trajectory = self.collect(state)
     if self._algorithm.replay_groups:  # Kept batches must all have one shape.
       trajectory = self.play.resized(trajectory)
     measured: dict[str, Any] = {f"faults/{x}": y for x, y in self._faults.items()}
     measured |= {"staleness": staleness, "idle_seconds": self._waited() - waited}
+    measured |= utilization(self._usage)
+    measured["rollout_seconds"] = time.perf_counter() - started
     if staleness:  # No token came from the weights that the learner has.
       measured["logprob_gap"] = np.nan
     return (trajectory,), measured | metrics
@@ -88,13 +76,19 @@ class HostedTrainer(RLTrainer):
     }
     try:
       # At least one round, so that the others' environments work during the update.
-      while (batch := self._round(step)) is None:
-        pass
+      (key, flight), later = self._flights.pop(step), self._flights.values()
+      while True:
+        played = flight.go_on()
+        for _, other in later:
+          other.go_on()
+        if played:
+          break
+      batch = self.play.finish(flight)
     except BaseException:
       self._flights.clear()  # An interrupted one cannot go on.
       raise
     self._faults.update(batch.faults)
-    key = self._flights.pop(step).key
+    self._usage.update(batch.usage)
     return self._on_device("add_rewards", state, key, batch.trajectory)
 
   def inputs(self, step: int, seed: int) -> tuple[Trajectory]:
@@ -107,23 +101,24 @@ class HostedTrainer(RLTrainer):
     self.play.close()
 
   def notes(self) -> list[str]:
-    return [self.play.env.tasks.describe()]
+    sizes = self.play.engine.sizes
+    cache = (
+      f"The KV cache holds {sizes.pages * sizes.page:,} tokens on each data shard."
+    )
+    return [self.play.env.tasks.describe(), cache]
+
+  def rollout_bytes(self) -> int:
+    return len(self.play.pools) * self.play.engine.bytes
 
   def _fingerprints(self) -> dict[str, int]:
     return {"tasks": self.play.env.tasks.fingerprint}
 
-  def _round(self, step: int) -> HostedBatch | None:
-    """Gives each batch in play one turn. Returns this step's, once it is whole."""
-    for flight in self._flights.values():
-      flight.go_on()
-    return self._flights[step].batch
-
-  def _start(self, state: TrainState, step: int, number: int) -> _Flight:
+  def _start(self, state: TrainState, step: int, number: int) -> Any:
     """Starts a batch for `step`. It reads the state now, since an update donates it."""
     spec = self.batch_spec(jax.device_get(state.seed), step, number)
     tasks = self._on_device("choose_tasks", state, spec.key, self.play.draw_tasks(spec))
-    playing = self.play.start(state.snapshot, tasks, spec, step % len(self.play.pools))
-    return _Flight(int(state.step), spec.key, playing)
+    pool = step % len(self.play.pools)
+    return spec.key, self.play.start(state.snapshot, tasks, spec, pool)
 
   def _on_device(self, method: str, state: TrainState, key: Any, value: Any) -> Any:
     if not self.hooks.define(method):

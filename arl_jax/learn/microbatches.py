@@ -5,7 +5,7 @@ micro-batches of those prefixes' rows. A prefix with only one row is not shared,
 is computed as part of that row. Arrays here have a first axis of shards.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,23 +15,15 @@ from arl_jax.trajectory import Prefixes, Tokens
 
 
 class Pass(NamedTuple):
-  """The input of one forward pass: `[shards, lanes, width]` each."""
+  """The input of one forward pass: `[shards, size]` each.
+
+  `shared` has the range of each token's prefix, in the pass of the prefixes.
+  """
 
   ids: jax.Array
   positions: jax.Array
   slots: Slots
-
-
-class PrefixView(NamedTuple):
-  """Where in their pass the prefixes lie that a micro-batch attends to.
-
-  Attributes:
-    lane: `[shards, lanes]` int32, the one lane of prefixes that a lane of rows reads.
-    mask: `[shards, lanes, width, prefix width]` bool, each token's own prefix in it.
-  """
-
-  lane: jax.Array
-  mask: jax.Array
+  shared: tuple[Any, Any] = (0, 0)
 
 
 def pick(x: jax.Array, *indices: jax.Array) -> jax.Array:
@@ -45,6 +37,7 @@ class MicrobatchPlan:
   Attributes:
     rows: The shape of the rows' micro-batches.
     passes: int32, how many passes the fullest shard needs.
+    usage: `[2]` int32, the real tokens of all shards, and the slots that they compute.
   """
 
   def __init__(self, prefixes: Prefixes, tokens: Tokens, budget: int, together: int):
@@ -61,23 +54,22 @@ class MicrobatchPlan:
     _, groups, width = prefixes.ids.shape
     self._prefixes, self._each, self._size = prefixes, count // groups, size
 
-    self._prefix_packing = packing = Packing.fit(budget, groups, width, whole=True)
+    longest = self._ids.shape[-1] - 1
+    room = max(budget, together * (longest + 1))
+    self._prefix_packing = packing = Packing.fit(room, groups, width)
     wanted = lengths.reshape(shards, groups, -1).any(-1)
     self._prefix_plan = jax.vmap(packing.plan)(wanted * prefixes.length.clip(1))
     self.passes = packing.count(self._prefix_plan)
 
-    longest = self._ids.shape[-1] - 1
     self.rows = rows = Packing.fit(
-      budget, packing.lanes * self._each, longest, together
+      budget, packing.size // width * self._each, longest, together
     )
-    start = jnp.repeat(self._prefix_plan.start, self._each, 1)
-    self._pass_of_row = start // packing.size
-    # A lane of rows reads one lane of prefixes, and a micro-batch one pass of them.
-    opens = [
-      jnp.diff(start // unit, axis=1, prepend=0) > 0 for unit in (packing.size, width)
-    ]
-    align = jnp.select(opens, [rows.size, rows.width], 1)
-    self._plan: Placement = jax.vmap(rows.plan)(lengths, align)
+    self._pass_of_row = self._prefix_plan.start.repeat(self._each, 1) // packing.size
+    self._plan: Placement = jax.vmap(rows.plan)(lengths, self._pass_of_row)
+    # Shards run in step, so each pass has as many micro-batches as its fullest shard.
+    batches = jax.vmap(self.microbatches)(jnp.arange(groups))[1].max(1).sum()
+    slots = shards * (self.passes * packing.size + batches * rows.size)
+    self.usage = jnp.stack([lengths.sum() + (wanted * prefixes.length).sum(), slots])
 
   def prefixes(self, index: jax.Array) -> Pass:
     """One pass of prefixes."""
@@ -93,20 +85,14 @@ class MicrobatchPlan:
     )
     return first, end - first
 
-  def microbatch(self, index: jax.Array) -> tuple[Pass, PrefixView]:
+  def microbatch(self, index: jax.Array) -> Pass:
     """Each shard's micro-batch of this `[shards]` number; a negative one is empty."""
     slots = jax.vmap(self.rows.slots)(self._plan, index)
-    group, packing = slots.row // self._each, self._prefix_packing
-    start, length = (
-      pick(x, group) for x in (self._prefix_plan.start, self._prefixes.length)
-    )
-    place = jnp.arange(packing.width) - start[..., None] % packing.width
-    view = PrefixView(
-      lane=start[..., 0] % packing.size // packing.width,
-      mask=(place >= 0) & (place < length[..., None]),
-    )
+    group = slots.row // self._each
+    start = pick(self._prefix_plan.start, group) % self._prefix_packing.size
+    length = pick(self._prefixes.length, group) * slots.live
     ids = pick(self._ids, slots.row, slots.offset)
-    return Pass(ids, length + slots.offset, slots), view
+    return Pass(ids, length + slots.offset, slots, (start, start + length))
 
   def predicted(self, slots: Slots) -> tuple[jax.Array, jax.Array]:
     """`[shards, size]` each: the row and place of the token that a slot predicts.
@@ -114,13 +100,12 @@ class MicrobatchPlan:
     A slot that predicts no token of a row gets place 0, which is never sampled.
     """
     place = (slots.offset + 1 - pick(self._lead, slots.row)).clip(0) * slots.live
-    return slots.row.reshape(len(place), -1), place.reshape(len(place), -1)
+    return slots.row, place
 
   def read(self, slots: Slots) -> tuple[jax.Array, jax.Array, jax.Array]:
     """`[shards, size]` each: a slot's row and place, and whether it has any."""
     place = slots.offset - pick(self._lead, slots.row)
-    parts = slots.row, place.clip(0), slots.live & (place >= 0)
-    return jax.tree.map(lambda x: x.reshape(len(place), -1), parts)
+    return slots.row, place.clip(0), slots.live & (place >= 0)
 
   def unpack(self, index: jax.Array, packed: jax.Array) -> tuple[jax.Array, jax.Array]:
     """`[shards, size]` values at the `[shards, rows, T]` tokens that they predict.

@@ -66,6 +66,10 @@ class Trainer(abc.ABC):
     """Further lines to print before training starts."""
     return []
 
+  def rollout_bytes(self) -> int:
+    """What `feed` takes on each device, outside the jitted step."""
+    return 0
+
   def check_resumed(self, state: TrainState) -> None:
     """Refuses a restored state that was trained on other tasks or examples."""
     for name, fingerprint in self._fingerprints().items():
@@ -117,7 +121,7 @@ class Trainer(abc.ABC):
 
     zeros = like_params(optax.tree.zeros_like(state.params))
     merge_frozen = functools.partial(merge, state.frozen)
-    (value, sums), grads = self._forward.gradient(
+    (value, sums), grads, utilization = self._forward.gradient(
       loss, merge_frozen, state.params, zeros, (prefixes, tokens, targets)
     )
     grads, trains = like_params(grads), tokens.chosen.any()
@@ -126,7 +130,8 @@ class Trainer(abc.ABC):
     )
     skipped = state.skipped + ~jnp.isfinite(norm)
     state = state.replace(params=params, opt_state=opt_state, skipped=skipped)
-    return state, {"loss": value, "grad_norm": norm}, sums
+    metrics = {"loss": value, "grad_norm": norm}
+    return state, metrics | {"update_token_utilization": utilization}, sums
 
   def _finish(self, state: TrainState, metrics: Metrics) -> tuple[TrainState, Metrics]:
     """Counts the step."""

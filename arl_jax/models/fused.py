@@ -1,131 +1,168 @@
-"""Flash attention: an accelerator's fused kernel, which never stores the scores."""
+"""Flash attention for packed sequences, as Pallas kernels for GPUs and TPUs.
+
+The arithmetic is that of `segments`; only the loops differ. cuDNN and splash attention
+could express a shared prefix only with a dense mask.
+"""
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from absl import logging
-from jax.sharding import Mesh
 
 from arl_jax import sharding
-from arl_jax.models import attention as plain
+from arl_jax.models import segments
 from arl_jax.models.attention import KeyValues
+from arl_jax.models.segments import Kernel, Keys, Queries
+
+TRITON, MOSAIC = "triton", "mosaic"
+"""Pallas's backends for NVIDIA GPUs and for TPUs."""
 
 _TOLERANCE = 0.05  # Of the largest entry. bfloat16 alone accounts for about 0.01.
 
 
-class Implementation(NamedTuple):
-  """A fused kernel.
-
-  Attributes:
-    attend: Takes queries `[B, T, heads, head_dim]`, keys and values
-      `[B, S, kv_heads, head_dim]`, and a mask `[B, 1, T, S]` with no empty row.
-    unit: T and S must divide by this.
-  """
-
-  attend: Callable[[jax.Array, jax.Array, jax.Array, jax.Array], jax.Array]
-  unit: int
+@functools.cache
+def kernel(backend: str, interpret: bool = False) -> Kernel:
+  """The kernel for a backend. With `interpret` it runs on any device, slowly."""
+  loop, size = {TRITON: (_triton, 64), MOSAIC: (_mosaic, 512)}[backend]
+  fold = functools.partial(loop, interpret)
+  return Kernel(backend, fold, functools.partial(_gradients, fold), size)
 
 
-def _dot_product(name: Any, *arrays: jax.Array) -> jax.Array:
-  q, k, v, mask = arrays
-  return jax.nn.dot_product_attention(q, k, v, mask=mask, implementation=name)
+def _gradients(fold: Any, tiles: Queries, blocks: Keys, needed: jax.Array) -> Any:
+  """In two passes, so that each sum has one writer and a fixed order."""
 
+  def to_queries(total: jax.Array, tile: Queries, block: Keys) -> jax.Array:
+    return total + segments.pair_gradients(tile, block)[0]
 
-def _splash(interpret: bool, queries: jax.Array, *others: jax.Array) -> jax.Array:
-  # Importing Pallas takes a second that other platforms need not pay.
-  from jax.experimental.pallas.ops.tpu import splash_attention
+  def to_keys(totals: Any, block: Keys, tile: Queries) -> Any:
+    return jax.tree.map(jnp.add, totals, segments.pair_gradients(tile, block)[1:])
 
-  def one_row(row: tuple[jax.Array, ...]) -> jax.Array:
-    *arrays, mask = row
-    kernel = splash_attention.make_splash_mha_single_device(mask, interpret=interpret)
-    # JAX turns this flag into an array, and then branches on it, which `jit` refuses.
-    kernel.fwd_mask_info = kernel.fwd_mask_info._replace(is_dynamic_mask=True)
-    return kernel(*(x.swapaxes(0, 1) for x in arrays)).swapaxes(0, 1)
+  def zeros(x: Queries | Keys) -> jax.Array:
+    return jnp.zeros(x[0].shape, jnp.float32)
 
-  return jax.lax.map(one_row, (queries * queries.shape[-1] ** -0.5, *others))
-
-
-IMPLEMENTATIONS = {
-  "cudnn": Implementation(functools.partial(_dot_product, "cudnn"), 2),
-  "splash": Implementation(functools.partial(_splash, False), 128),
-  # These two stand in for the others on a CPU.
-  "xla": Implementation(functools.partial(_dot_product, "xla"), 2),
-  "interpreted splash": Implementation(functools.partial(_splash, True), 128),
-}
-
-
-def attention(
-  mesh: Mesh,
-  name: str,
-  queries: jax.Array,
-  blocks: Sequence[tuple[KeyValues, jax.Array]],
-) -> jax.Array:
-  """`models.attention.attention`, by one of the `IMPLEMENTATIONS`.
-
-  The blocks are concatenated, with a shared block copied for each row. That pays off
-  for many queries, not for decoding. Shapes that the kernel does not take, or that
-  would be mostly padding, fall back to plain attention.
-  """
-  kernel, unit = IMPLEMENTATIONS[name]
-  batch, length, _, dim = queries.shape
-  if dim % 8 or dim > 128 or 2 * length < unit:
-    return plain.attention(queries, blocks)
-
-  def padded(x: jax.Array, *axes: int) -> jax.Array:
-    return jnp.pad(x, [(0, (i in axes) * (-n % unit)) for i, n in enumerate(x.shape)])
-
-  def joined(parts: Sequence[jax.Array]) -> jax.Array:
-    rows = [jnp.repeat(x, batch // len(x), 0).swapaxes(1, 2) for x in parts]
-    return padded(jnp.concatenate(rows, 1), 1)
-
-  keys = joined([block.keys for block, _ in blocks])
-  values = joined([block.values for block, _ in blocks])
-  masks = [jnp.broadcast_to(m, (batch, length, x.keys.shape[2])) for x, m in blocks]
-  mask = padded(jnp.concatenate(masks, 2), 1, 2)
-  # A query that sees nothing would come out as NaN, so it sees the first key.
-  mask = mask.at[..., 0].set(mask[..., 0] | ~mask.any(-1))
-
-  # The kernels want queries and keys split alike, so the key heads decide for both.
-  by_head = sharding.named(mesh, keys.shape, ("batch", None, "heads")).spec
-  by_row = sharding.named(mesh, keys.shape, ("batch",)).spec
-  attend = jax.shard_map(
-    kernel,
-    mesh=mesh,
-    in_specs=(by_head, by_head, by_head, by_row),
-    out_specs=by_head,
-    check_vma=False,
+  return (
+    fold(zeros, to_queries, lambda x: x, tiles, blocks, needed),
+    *fold(lambda x: (zeros(x),) * 2, to_keys, lambda x: x, blocks, tiles, needed.T),
   )
-  return attend(padded(queries, 1), keys, values, mask[:, None])[:, :length]
+
+
+def _shapes(start: Any, end: Any, outer: Any) -> tuple[Any, Any]:
+  """The shapes of one tile's state for one head, and of all the results."""
+  tile = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[2:], x.dtype), outer)
+  state, lead = jax.eval_shape(start, tile), outer[0].shape[:2]
+  results = jax.eval_shape(end, state)
+  return state, jax.tree.map(lambda x: x.update(shape=(*lead, *x.shape)), results)
+
+
+def _specs(tree: Any, which: Callable[..., Any], count: int | None = None) -> Any:
+  """For grid point `(head, *rest)`, each array's tile `which(*rest)` for that head."""
+  # Importing Pallas takes a second that a CPU need not pay.
+  from jax.experimental import pallas as pl
+
+  def spec(x: Any) -> Any:
+    def place(head: Any, *rest: Any) -> Any:
+      return which(*rest), head if x.shape[1] > 1 else 0, 0, 0
+
+    return pl.BlockSpec((count, None, *x.shape[2:]), place)
+
+  return jax.tree.map(spec, tree)
+
+
+def _read(refs: Any, at: Any = ...) -> Any:
+  return jax.tree.map(lambda x: x[at], refs)
+
+
+def _write(refs: Any, values: Any) -> None:
+  for ref, value in zip(*map(jax.tree.leaves, (refs, values)), strict=True):
+    ref[...] = value
+
+
+def _triton(interpret: bool, start: Any, step: Any, end: Any, *arrays: Any) -> Any:
+  """A program for each tile and head, which loads the blocks that it needs."""
+  from jax.experimental import pallas as pl
+  from jax.experimental.pallas import triton
+
+  outer, inner, needed = arrays
+  _, results = _shapes(start, end, outer)
+
+  def program(order: Any, count: Any, outer: Any, inner: Any, results: Any) -> None:
+    tile, i = _read(outer), pl.program_id(1)
+
+    def add(n: jax.Array, state: Any) -> Any:
+      return step(state, tile, _read(inner, order[i, n]))
+
+    _write(results, end(jax.lax.fori_loop(0, count[i], add, start(tile))))
+
+  whole, blocks = pl.BlockSpec(), _specs(inner, lambda _: 0, needed.shape[1])
+  return pl.pallas_call(
+    program,
+    [results],
+    grid=(outer[0].shape[1], len(needed)),
+    in_specs=[whole, whole, _specs(outer, lambda i: i), blocks],
+    out_specs=[_specs(results, lambda i: i)],
+    compiler_params=triton.CompilerParams(num_warps=4, num_stages=2),
+    interpret=interpret,
+  )(*segments.listed(needed), outer, inner)[0]
+
+
+def _mosaic(interpret: bool, start: Any, step: Any, end: Any, *arrays: Any) -> Any:
+  """A grid step for each pair. A pair that is not needed loads and computes nothing."""
+  from jax.experimental import pallas as pl
+  from jax.experimental.pallas import tpu
+
+  outer, inner, needed = arrays
+  (state, results), (tiles, blocks) = _shapes(start, end, outer), needed.shape
+
+  def program(_: Any, count: Any, outer: Any, inner: Any, out: Any, state: Any) -> None:
+    i, n = pl.program_id(1), pl.program_id(2)
+    pl.when(n == 0)(lambda: _write(state, start(_read(outer))))
+    pl.when(n < count[i])(lambda: _write(state, step(*_read((state, outer, inner)))))
+    pl.when(n == blocks - 1)(lambda: _write(out, end(_read(state))))
+
+  def block(i: Any, n: Any, order: Any, count: Any) -> Any:
+    return order[i, jnp.minimum(n, jnp.maximum(count[i] - 1, 0))]
+
+  grid = tpu.PrefetchScalarGridSpec(
+    num_scalar_prefetch=2,
+    grid=(outer[0].shape[1], tiles, blocks),
+    in_specs=[_specs(outer, lambda i, *_: i), _specs(inner, block)],
+    out_specs=[_specs(results, lambda i, *_: i)],
+    scratch_shapes=[jax.tree.map(lambda x: tpu.VMEM(x.shape, x.dtype), state)],
+  )
+  call = pl.pallas_call(program, [results], grid_spec=grid, interpret=interpret)
+  return call(*segments.listed(needed), outer, inner)[0]
+
+
+def agrees(name: str, got: Callable[[], Any], want: Any) -> bool:
+  """Whether a kernel's results can be computed, and are near `want`. Warns if not."""
+  try:
+    for ours, theirs in zip(*map(jax.tree.leaves, (got(), want)), strict=True):
+      ours, theirs = np.asarray(ours, np.float32), np.asarray(theirs, np.float32)
+      np.testing.assert_allclose(ours, theirs, atol=_TOLERANCE * np.abs(theirs).max())
+  except Exception as error:  # Drivers and compilers each fail in a way of their own.
+    cause = " ".join(str(error).split())[:200]
+    logging.warning("Using portable attention, since %s fails here: %s", name, cause)
+    return False
+  return True
 
 
 @functools.cache
-def works(name: str) -> bool:
-  """Whether a kernel runs on this device, and agrees there with plain attention."""
-  rng = np.random.default_rng(0)
-  shapes = [(2, 128, 4, 64), (2, 2, 256, 64), (2, 2, 256, 64)]
-  arrays = [rng.normal(size=shape).astype(jnp.bfloat16) for shape in shapes]
-  mask = jnp.asarray(rng.random((2, 128, 256)) < 0.1)
+def works(fused: Kernel, head_dim: int) -> bool:
+  """Whether a kernel runs on this device, and agrees there with portable attention."""
+  rng, at = np.random.default_rng(0), np.arange(600)[None]
+  shapes = (600, 4), (600, 2), (600, 2), (2, 90), (2, 90)
+  arrays = [rng.normal(size=(1, *x, head_dim)).astype(jnp.bfloat16) for x in shapes]
+  first, shared = at - at % 250, (at // 250 * 30, at // 250 * 30 + 30)
 
-  def results(kernel: plain.Kernel) -> np.ndarray:
-    def with_gradients(*arrays: jax.Array) -> jax.Array:
-      output, pull = jax.vjp(
-        lambda q, *kv: kernel(q, [(KeyValues(*kv), mask)]), *arrays
-      )
-      return jnp.concatenate([x.ravel() for x in (output, *pull(output))])
+  @functools.partial(jax.jit, static_argnums=0)
+  def results(kernel: Kernel, *arrays: jax.Array) -> Any:
+    attend = segments.within(sharding.local_mesh(), kernel, jnp.asarray(first), shared)
+    output, pull = jax.vjp(lambda *x: attend(*x[:3], KeyValues(*x[3:]))[0], *arrays)
+    return output, pull(output)
 
-    return np.asarray(jax.jit(with_gradients)(*arrays), np.float32)
-
-  mesh = sharding.local_mesh()
-  want = results(plain.attention)
-  try:
-    got = results(functools.partial(attention, mesh, name))
-    np.testing.assert_allclose(got, want, atol=_TOLERANCE * np.abs(want).max())
-  except Exception as error:  # Drivers and compilers each fail in a way of their own.
-    cause = " ".join(str(error).split())[:200]
-    logging.warning("Using plain attention, since %s fails here: %s", name, cause)
-    return False
-  return True
+  want = results(segments.PORTABLE, *arrays)
+  return agrees(fused.name, lambda: results(fused, *arrays), want)

@@ -17,6 +17,7 @@ Attend = Callable[[jax.Array, jax.Array, jax.Array, Any], tuple[jax.Array, Any]]
 Queries are `[B, T, heads, head_dim]`; keys and values `[B, T, kv_heads, head_dim]`;
 the output has the queries' shape. Scores are divided by `sqrt(head_dim)`. `cache` and
 `entry` are trees (perhaps `None`) that the model passes along without looking inside.
+On a mesh, `attend.by_batch(x)` keeps a `[B, ...]` activation split along B.
 """
 
 Embedded = tuple[jax.Array, jax.Array]

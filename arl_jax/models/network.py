@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
-from arl_jax.models import attention, checks, products, rope
+from arl_jax.models import checks, products, rope, segments
 from arl_jax.models.architecture import Architecture
 from arl_jax.models.interface import Attend, Embedded
 
@@ -61,7 +61,7 @@ def recomputed(layer: type[nn.Module], options: Options) -> Any:
   """A layer with gradient checkpointing: full with `remat`, and otherwise partial."""
   # Even without `remat`, only projections' and attention's results are kept. The rest
   # is cheaper to compute again than to store and fetch, and is most of the memory.
-  kept = jax.checkpoint_policies.save_only_these_names(_PROJECTED, attention.ATTENDED)
+  kept = jax.checkpoint_policies.save_only_these_names(_PROJECTED, segments.ATTENDED)
   return nn.remat(layer, prevent_cse=False, policy=None if options.remat else kept)
 
 
@@ -134,7 +134,9 @@ class Layer(nn.Module):
       return Norm(a.norm_epsilon, name=name)(x)
 
     def project(name: str, x: jax.Array, bias: bool, *outputs: int) -> jax.Array:
-      return Projection(outputs, bias, self.options, name=name)(x, number)
+      # Left to itself, XLA may gather the batch's activations in place of the weights.
+      split = getattr(self.attend, "by_batch", lambda x: x)
+      return split(Projection(outputs, bias, self.options, name=name)(split(x), number))
 
     x = norm("attention_norm", stream)
     queries = project("query", x, a.qkv_bias, a.heads, a.head_dim)

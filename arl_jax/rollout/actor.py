@@ -86,7 +86,8 @@ class Actor:
 
   def reset(self, snapshot: Snapshot, start: Start) -> tuple[Any, ActorState]:
     """Prefills the prefixes. Returns the `params` for `step`, and the first state."""
-    policy, weights = self.policy, self.policy.cast(snapshot.weights)
+    policy = self.policy
+    weights = policy.replicated(policy.cast(snapshot.weights))
     zeros = jnp.zeros(len(start.opening), jnp.int32)
     each, size = len(zeros) // len(start.prefixes.length), self.layout.buffer_size
     decode = open_rows(policy, weights, start.prefixes, each, size)

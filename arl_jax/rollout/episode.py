@@ -1,18 +1,19 @@
 """The host's record of one hosted episode, from turn to turn."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from arl_jax.config.rollout import RolloutConfig
+from arl_jax.engine.sequence import Reply, Request
 from arl_jax.hosted import worker
 from arl_jax.hosted.worker import Fault, Seen
 from arl_jax.rollout.base import Windowing
 from arl_jax.rollout.window import Window
 from arl_jax.sampling import vectors
 from arl_jax.sampling.policy import Policy
-from arl_jax.sampling.sampler import TurnResult
+from arl_jax.sampling.trie import TrieActions
 from arl_jax.text.framing import Framing
 from arl_jax.trajectory import Ending, Tokens
 
@@ -47,8 +48,18 @@ class Turn(NamedTuple):
   result: Seen
 
 
+class Record(NamedTuple):
+  """A finished `Episode`. The default only fills a place in a batch."""
+
+  ending: Ending = Ending.FAILURE
+  fault: Fault | None = None
+  rows: Sequence[Tokens] = ()
+  turns: Sequence[Turn] = ()
+  bootstrap: float = 0.0
+
+
 class Episode:
-  """Turns the environment's answers into tokens, and the sampler's tokens into text.
+  """Turns the environment's answers into tokens, and the engine's tokens into text.
 
   Attributes:
     ending: `RUNNING` while there is a turn to play.
@@ -61,14 +72,13 @@ class Episode:
     fresh: Whether those tokens begin a new context.
     legal: The next turn's commands by their tokens; empty if any text will do.
     reply: The tokens of the last action.
-    length: The tokens in the present row.
     rows: The finished rows.
     turns: The turns played.
     bootstrap: The critic's estimate, if the token limit cut it short.
   """
 
-  def __init__(self, rules: EpisodeConfig, answer: Seen | Fault | None):
-    """Begins with the answer to a reset. With none it only fills a place."""
+  def __init__(self, rules: EpisodeConfig, answer: Seen | Fault):
+    """Begins with the answer to a reset."""
     self._rules, self.ending = rules, Ending.FAILURE
     self.fault: Fault | None = None
     self.first: list[int] = []
@@ -78,11 +88,10 @@ class Episode:
     self.pixels: list[np.ndarray] = []
     self.rows: list[Tokens] = []
     self.turns: list[Turn] = []
-    self.fresh, self.length, self.bootstrap, self._shared = False, 0, 0.0, 0
-    self.asked = False
+    self.fresh, self.asked, self.bootstrap = True, False, 0.0
     if isinstance(answer, Fault):
       self._fail(answer)
-    elif answer is not None:
+    else:
       self._begin(answer)
 
   @property
@@ -90,29 +99,25 @@ class Episode:
     """Whether there is a turn to play."""
     return self.ending == Ending.RUNNING
 
-  @property
-  def limit(self) -> int:
-    """The most tokens in a row."""
-    return self._rules.size - self._shared
+  def request(self, key: np.ndarray, given: Any) -> Request:
+    """What the engine needs for the next turn. `key` and `given` are passed on."""
+    actions = self._rules.policy.actions
+    legal = actions.trie(self.legal) if isinstance(actions, TrieActions) else None
+    shown = [self.pixels[-1 - token] for token in self.pending if token < 0]
+    pixels = np.stack(shown) if shown else None
+    return Request(self.pending, key, len(self.turns), self.asked, legal, pixels, given)
 
-  @property
-  def needs(self) -> int:
-    """The most tokens that the row can have after the next turn."""
-    return self.length + len(self.pending) + self._longest_action
+  def record(self) -> Record:
+    """What the batch keeps."""
+    return Record(self.ending, self.fault, self.rows, self.turns, self.bootstrap)
 
-  def share(self, count: int) -> None:
-    """Leaves so many of its first tokens to the group's prefix."""
-    self._shared, self.pending = count, self.first[count:]
-
-  def add_reply(self, written: TurnResult) -> str | None:
-    """Records its row's part of a turn. Returns the command, unless it was cut."""
-    start, self.length = self.length + len(self.pending), int(written.length)
+  def add_reply(self, written: Reply) -> str | None:
+    """Records the agent's part of a turn. Returns the command, unless it was cut."""
     self.fresh, self.pending = False, []
     if written.cut:
-      self.ending, self.bootstrap = Ending.TOKEN_LIMIT, float(written.bootstrap)
+      self.ending, self.bootstrap = Ending.TOKEN_LIMIT, written.bootstrap
       return None
-    self.reply = written.ids[start : self.length].tolist()
-    self._exhausted = bool(written.exhausted)
+    self.reply, self._exhausted = written.ids, written.exhausted
     command = self.reply[written.command_start :]
     if self.legal:
       return self.legal[tuple(command)]
@@ -145,12 +150,7 @@ class Episode:
         seen.text, self._tools, seen.from_tool, room, image
       )
       if kept := self._window.advance(self.reply, self.pending, action, seen.closes):
-        self.fresh, self.pending = True, self.first[self._shared :] + kept
-
-  def finish_row(self, tokens: Tokens, row: int) -> None:
-    """Copies its row of the sampler's buffer, which may then be written over."""
-    length, self.length = min(self.length, self.limit), 0
-    self.rows.append(jax.tree.map(lambda x: x[row, :length].copy(), tokens))
+        self.fresh, self.pending = True, self.first + kept
 
   @property
   def _longest_action(self) -> int:
@@ -170,6 +170,7 @@ class Episode:
       self._fail(Fault(TOO_LONG, detail))
       return
     self.ending, self.first, self._tools = Ending.RUNNING, first, seen.tools
+    self.pending = first
     self._window = Window(len(first), rules.size, rules.config, rules.windowing)
     self._offer(seen)
 

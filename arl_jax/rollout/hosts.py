@@ -1,4 +1,4 @@
-"""Lets the processes of a run share their environments' answers."""
+"""Lets the processes of a run share what they have played."""
 
 import pickle
 from typing import Any
@@ -7,19 +7,16 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from arl_jax.sampling.sampler import bucket
+from arl_jax.engine.sizes import bucket
 
 
 def owns(row: int, rows: int) -> bool:
-  """Whether this process runs a row's environment. Each has a run of the rows."""
+  """Whether one of so many groups or workers is this process's. Each has a run."""
   return row * jax.process_count() // rows == jax.process_index()
 
 
 def merged(own: dict[Any, Any]) -> dict[Any, Any]:
-  """The entries of all processes, which must call this together.
-
-  With the same answers, they all choose the same bucket and stop at the same turn.
-  """
+  """The entries of all processes, which must call this together."""
   if jax.process_count() == 1:
     return own
   data = pickle.dumps(own)

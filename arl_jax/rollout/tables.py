@@ -8,14 +8,14 @@ import jax
 import numpy as np
 
 from arl_jax.config.env import RewardConfig
+from arl_jax.engine.sizes import bucket
 from arl_jax.rollout.blank import Shape
-from arl_jax.rollout.episode import Episode
-from arl_jax.sampling.sampler import bucket
+from arl_jax.rollout.episode import Record
 from arl_jax.trajectory import Trajectory
 
 
 def shape_for(
-  prefixes: Sequence[Sequence[int]], episodes: Sequence[Episode], most: Shape
+  prefixes: Sequence[Sequence[int]], episodes: Sequence[Record], most: Shape
 ) -> Shape:
   """The smallest buckets that hold these, up to `most`."""
   longest = max((len(row.ids) for x in episodes for row in x.rows), default=0)
@@ -39,7 +39,7 @@ def zeros(blank: Callable[[], Trajectory]) -> Any:
 def fill(
   tables: Any,
   prefixes: Sequence[Sequence[int]],
-  episodes: Sequence[Episode],
+  episodes: Sequence[Record],
   weights: RewardConfig,
   invalid_penalty: float,
 ) -> None:

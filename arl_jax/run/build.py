@@ -35,6 +35,7 @@ from arl_jax.run.setup.base import EnvSetup
 from arl_jax.run.setup.compiled import CompiledSetup
 from arl_jax.run.setup.hosted import HostedSetup
 from arl_jax.run.setup.parts import Parts, open_parts
+from arl_jax.run.system import memory
 from arl_jax.sampling.policy import Policy
 
 _OPT_OUT_AT_START = os.environ.get(sandbox.OPT_OUT, "")
@@ -115,7 +116,8 @@ def rollout(config: Config, parts: Parts, *, training: bool = True) -> Rollout:
   """The policy bound to its environment. A test plays no forks and sets no tasks."""
   policy, env = parts.loader.policy, parts.setup.env
   if parts.setup.hosted:
-    play: Rollout = HostedRollout(policy, env, config.rollout, windowing(config))
+    room = memory.for_cache(config, parts.loader, parts.aux_loaders.values())
+    play: Rollout = HostedRollout(policy, env, config.rollout, windowing(config), room)
   else:
     opponent = parts.aux_loaders["opponent"].policy if config.opponent.model else None
     simulator = actor = plain_actor(config, env, policy, opponent)
@@ -135,8 +137,8 @@ def rollout(config: Config, parts: Parts, *, training: bool = True) -> Rollout:
 
 def windowing(config: Config) -> Windowing:
   """When an episode goes on in a new context."""
-  memory = config.memory
-  return Windowing(memory.forget_every, memory.kept_turns, memory.latents)
+  kept = config.memory
+  return Windowing(kept.forget_every, kept.kept_turns, kept.latents)
 
 
 def plain_actor(

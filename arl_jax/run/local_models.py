@@ -18,25 +18,25 @@ from arl_jax import models, sharding
 from arl_jax._utils.strings import as_message, truncate_middle
 from arl_jax.config.agent import AgentConfig
 from arl_jax.consult import requests
+from arl_jax.engine import sizes
+from arl_jax.engine.placement import Placement
+from arl_jax.engine.programs import Engine, Weights
+from arl_jax.engine.sequence import Request
+from arl_jax.engine.session import Session
 from arl_jax.errors import UsageError
-from arl_jax.models import attention
 from arl_jax.models.interface import Model, Params
 from arl_jax.run.setup import loading, parts
 from arl_jax.run.storage import trained
 from arl_jax.run.storage.folder import is_run
 from arl_jax.run.system import machine
 from arl_jax.sampling.actions import ActionSpace
-from arl_jax.sampling.decoding import TokenBuffer, open_rows, tokens_of
-from arl_jax.sampling.generation import GenerateInputs, generate
 from arl_jax.sampling.policy import Policy
-from arl_jax.sampling.sampler import bucket
 from arl_jax.text import tokenizers
 from arl_jax.text.grammar import Grammar
 from arl_jax.text.vocabulary import Vocabulary
-from arl_jax.trajectory import Allowed, Prefixes, Source, Support
+from arl_jax.trajectory import Allowed, Prefixes, Support
 
-# A prompt is prefilled in one pass, whose memory grows with the square of its length.
-_MAX_TOKENS = 4096
+_MAX_TOKENS = 4096  # It bounds the KV cache, and the activations of a verdict.
 _MAX_CHARACTERS = 32 * _MAX_TOKENS
 _SMALLEST_BUCKET = 64
 # The temperature for greedy decoding. Dividing by a power of two is exact.
@@ -83,7 +83,8 @@ class _LocalModel:
     self._words, self._context = words, min(model.max_positions, _MAX_TOKENS)
     chat = functools.partial(parts.chat, agent, words, model.stop_ids)
     self._chat = functools.lru_cache(256)(chat)
-    self._generator = functools.cache(self._new_generator)
+    self._session = functools.lru_cache(2)(self._new_session)
+    self._engine = functools.cache(self._new_engine)
     free = ActionSpace(AgentConfig(commands="free"), self._chat(""), Grammar({}))
     self._policy = Policy(model, free, mesh, jnp.dtype(dtype))
     self._weights = self._policy.cast(weights)
@@ -93,14 +94,25 @@ class _LocalModel:
     ids = truncate_middle(
       self._prompt(request.conversation), self._context - budget, []
     )
-    policy = self._generator(budget, request.temperature or _GREEDY)
-    seed = request.seed if request.temperature else 0
-    written, sampled = jax.device_get(
-      _generate(policy, self._weights, self._padded(ids[:-1]), ids[-1], seed)
+    session = self._session(budget, request.temperature or _GREEDY)
+    key = jax.random.key_data(
+      jax.random.key(request.seed if request.temperature else 0)
     )
-    markup = self._words.special.union(policy.actions.chat.stop_ids)
-    text = self._words.decode([i for i in written[sampled] if i not in markup])
-    return text.removeprefix(policy.actions.chat.reply_lead)
+    sequence = session.open(self._context)
+    try:
+      session.ask(sequence, Request(ids, np.asarray(key)))
+      while sequence.request:
+        session.step()
+    except BaseException:
+      self._session.cache_clear()  # An interrupted one cannot go on.
+      raise
+    session.close(sequence)
+    chat, written = self._policy.actions.chat, sequence.tokens(len(ids))
+    markup = self._words.special.union(chat.stop_ids)
+    text = self._words.decode(
+      [i for i in written.ids[written.sampled] if i not in markup]
+    )
+    return text.removeprefix(chat.reply_lead)
 
   def weigh(self, request: requests.Weigh) -> list[float]:
     ids = self._prompt(request.conversation)
@@ -120,10 +132,22 @@ class _LocalModel:
     # The head was trained on the output just before the reply's last token.
     return float(_value(self._policy, self._weights, self._padded(ids[:-1])))
 
-  def _new_generator(self, budget: int, temperature: float) -> Policy:
+  def _new_engine(self, budget: int, temperature: float) -> Engine:
     agent = AgentConfig(commands="free", command_tokens=budget, temperature=temperature)
     actions = ActionSpace(agent, self._policy.actions.chat, Grammar({}))
-    return dataclasses.replace(self._policy, actions=actions)
+    policy = dataclasses.replace(self._policy, actions=actions)
+    model = sizes.of(policy)
+    return Engine(
+      policy, Placement(policy), model, sizes.choose(model, 1, self._context)
+    )
+
+  def _new_session(self, budget: int, temperature: float) -> Session:
+    """It is kept, so that a later request finds the pages of the same instructions."""
+    return Session(self._engine(budget, temperature), self._for_decoding)
+
+  @functools.cached_property
+  def _for_decoding(self) -> Weights:
+    return Weights(self._policy.for_decoding(self._weights), 0)
 
   def _encode(self, chat: requests.Conversation) -> tuple[list[int], list[list[range]]]:
     asked = [_normalized(x) for x in chat.asked]
@@ -137,7 +161,7 @@ class _LocalModel:
 
   def _padded(self, ids: list[int]) -> Prefixes:
     """One prefix, padded to a power of two so that few sizes are compiled."""
-    size = min(bucket(len(ids), _SMALLEST_BUCKET), self._context)
+    size = min(sizes.bucket(len(ids), _SMALLEST_BUCKET), self._context)
     padded: Any = np.array([ids + [0] * (size - len(ids))], np.int32)
     length: Any = np.array([len(ids)], np.int32)
     return Prefixes(padded, length)
@@ -152,8 +176,8 @@ def _normalized(text: str) -> str:
 
 
 def _last_hidden(policy: Policy, weights: Params, prompt: Prefixes) -> jax.Array:
-  size = prompt.ids.shape[1]
-  positions, attend = jnp.arange(size)[None], attention.causal(size)
+  positions = jnp.arange(prompt.ids.shape[1])[None]
+  attend = policy.within(jnp.zeros_like(positions))
   hidden, _ = policy.hidden(weights, prompt.ids, positions, attend, None)
   return hidden[:, prompt.length[0] - 1]
 
@@ -171,21 +195,3 @@ def _log_probs(policy: Policy, weights: Params, prompt: Prefixes) -> jax.Array:
   with policy.precision():
     hidden = _last_hidden(policy, weights, prompt)
     return policy.distribution.log_probs(policy.head(weights), hidden, anything)[0]
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _generate(
-  policy: Policy, weights: Params, prompt: Prefixes, last: int, seed: int
-) -> tuple[jax.Array, jax.Array]:
-  """Generates a reply to a prompt and its last token: the ids, and a sampled mask."""
-  size, zero = 1 + policy.actions.longest, jnp.zeros((), jnp.int32)
-  tokens = tokens_of(policy, jnp.full((1, 1), last, jnp.int32), Source.OBSERVATION)
-  observation = TokenBuffer(tokens, jnp.ones(1, jnp.int32))
-  inputs = GenerateInputs(
-    observation, jnp.ones(1, bool), jax.random.key(seed)[None], zero, zero
-  )
-  with policy.precision():
-    state = open_rows(policy, weights, prompt, 1, size)
-    decoding = policy.for_decoding(weights)
-    state, _ = generate(policy, decoding, state, inputs, 1, size)
-  return state.buffer.tokens.ids[0], state.buffer.tokens.sampled[0]

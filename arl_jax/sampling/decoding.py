@@ -1,6 +1,7 @@
 """The state of decoding: append-only token buffers, their KV cache, and prefill."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -97,6 +98,7 @@ def open_rows(
   empty = jax.tree.map(
     lambda x: jnp.zeros((len(x), rows, x.shape[2], size, x.shape[4]), x.dtype), shared
   )
+  empty = jax.tree.map(attention.stored, empty)
   empty = sharding.constrain(policy.mesh, empty, None, "batch", "heads")
   zeros = jnp.zeros(rows, jnp.int32)
   buffer = TokenBuffer(padding(policy, rows, size), zeros)
@@ -139,18 +141,28 @@ def _forward(
   slots = cache.length[:, None] + jnp.arange(width)
   count = jnp.minimum(goal - cache.length, width)
   sees_prefix = jnp.arange(state.prefixes.keys.shape[3]) < state.start[:, None, None]
-  sees_past = jnp.arange(size) < cache.length[:, None, None]
+  block = min(size, 64 if jax.default_backend() == "cpu" else 512)
+  blocks = -(-jnp.max(cache.length * (count > 0)) // block)
 
-  def attend(
-    queries: jax.Array,
-    keys: jax.Array,
-    values: jax.Array,
-    layer: tuple[KeyValues, KeyValues],
-  ) -> tuple[jax.Array, KeyValues]:
-    own = attention.entry(keys, values)
-    masks = sees_prefix, sees_past, jnp.tri(width, dtype=bool)[None]
-    blocks = list(zip([*layer, own], masks, strict=True))
-    return attention.attention(queries, blocks), own
+  def attend(queries: jax.Array, keys: jax.Array, values: jax.Array, layer: Any) -> Any:
+    (prefixes, number), own = layer, attention.entry(keys, values)
+
+    def read(i: jax.Array) -> attention.Block:
+      """A block of the rows' cache. Those past the longest row are never read."""
+      first = jnp.minimum(i * block, size - block)
+      at, shape = (
+        first + jnp.arange(block),
+        (1, *own.keys.shape[:2], block, keys.shape[3]),
+      )
+      past = (
+        jax.lax.dynamic_slice(x, (number, 0, 0, first, 0), shape) for x in cache.rows
+      )
+      mask = (at >= i * block) & (at < cache.length[:, None, None])
+      return KeyValues(*(x[0] for x in past)), mask
+
+    near = [(prefixes, sees_prefix), (own, jnp.tri(width, dtype=bool)[None])]
+    output = attention.attention(queries, near, (blocks, read))
+    return output, jax.tree.map(attention.stored, own)
 
   def take(x: jax.Array) -> jax.Array:
     at = jnp.expand_dims(slots, range(2, x.ndim))
@@ -160,18 +172,20 @@ def _forward(
   if tokens.vector is not None:
     embedded = take(tokens.vector), vectors.is_vector(take(tokens.source))
   positions = jnp.minimum(state.start[:, None] + slots, policy.model.max_positions - 1)
-  past = state.prefixes, cache.rows
+  past = state.prefixes, jnp.arange(len(cache.rows.keys))
   hidden, new = policy.hidden(
     params, take(tokens.ids), positions, attend, past, embedded
   )
   slots = jnp.where(slots < goal[:, None], slots, size)
 
-  def store(old: jax.Array, new: jax.Array) -> jax.Array:
+  def store(old: jax.Array, new: jax.Array, slots: jax.Array) -> jax.Array:
     # Indexing every leading axis lets XLA write in place, with no transposed copy.
     layer, row, head, _ = jnp.indices(new.shape[:4], sparse=True)
     return old.at[layer, row, head, slots[:, None]].set(new, mode="drop")
 
-  rows = jax.tree.map(store, cache.rows, new)
+  spec = sharding.specs(policy.mesh, new.keys, None, "batch", "heads")
+  write = sharding.each_shard(policy.mesh, store, (spec, spec, jax.P(spec[1])), spec)
+  rows = jax.tree.map(lambda *x: write(*x, slots), cache.rows, new)
   last = jnp.take_along_axis(hidden, jnp.maximum(count - 1, 0)[:, None, None], 1)[:, 0]
   return KVCache(
     rows=sharding.constrain(policy.mesh, rows, None, "batch", "heads"),

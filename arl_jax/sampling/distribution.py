@@ -57,6 +57,9 @@ class Distribution:
     `reweight` changes the `[R, columns]` probabilities that the draw uses.
     """
     log_probs = self.log_probs(head, hidden, allowed)
+    if (mesh := jax.sharding.get_abstract_mesh()).manual_axes and mesh.auto_axes:
+      # A search of a split vocabulary could make all data shards wait for one another.
+      log_probs = jax.lax.with_sharding_constraint(log_probs, jax.P())
     # One uniform draw and a running sum cost less than a Gumbel draw for each column.
     probs = reweight(jnp.exp(log_probs))
     below = jnp.cumsum(probs, -1)

@@ -114,33 +114,14 @@ def generate(
     limit: No token is sampled into this slot or a later one. It may be `[R]`.
   """
   writer, head = TurnWriter(policy, inputs, state.buffer, limit), policy.head(params)
-  turn_keys = fold(inputs.keys, writer.turn)
 
   def next_token(carry: tuple[DecodeState, Progress, jax.Array]) -> Any:
     state, progress, cut = carry
     acting = progress.phase != Phase.DONE
     state = prefill(policy, params, state, acting, chunk_size(pending))
-    hidden, allowed = state.cache.hidden, writer.allowed(progress)
-    keys = fold(turn_keys, progress.written)
-    sample = functools.partial(policy.distribution.sample, keys, head, hidden, allowed)
-    ids, log_prob, source = (
-      inputs.choose(
-        NextToken(sample, allowed, progress.written, writer.action(state.buffer))
-      )
-      if inputs.choose
-      else (*sample(), Source.SAMPLED)
+    buffer, progress, _, full = writer.sample(
+      params, head, state.cache.hidden, state.buffer, progress, acting
     )
-    new = dataclasses.replace(
-      writer.tokens(ids[:, None], source),
-      allowed=jax.tree.map(lambda x: x[:, None], allowed),
-      log_prob=log_prob[:, None],
-      value=policy.value(params, hidden)[:, None],
-      version=jnp.full((len(ids), 1), inputs.version, jnp.int32),
-    )
-    full = acting & (state.buffer.length >= limit)
-    progress = progress._replace(phase=jnp.where(full, Phase.DONE, progress.phase))
-    buffer, progress = writer.write(state.buffer, progress, new, acting & ~full)
-    buffer, progress = writer.write_forced(buffer, progress)
     return state.replace(buffer=buffer), progress, cut | full
 
   before, (buffer, progress) = state.buffer.length, writer.begin()
@@ -180,7 +161,7 @@ class TurnWriter:
     self._limit, self.turn = limit, jnp.broadcast_to(inputs.turn, inputs.active.shape)
     observed = self._in_turn(inputs.observation.tokens)
     self._observed = buffer.append(observed, inputs.active * inputs.observation.length)
-    self.start = self._observed.length
+    self.start, self._keys = self._observed.length, fold(inputs.keys, self.turn)
 
   def begin(self) -> tuple[TokenBuffer, Progress]:
     """The buffer with the observation, and with the forced tokens after it."""
@@ -189,6 +170,39 @@ class TurnWriter:
     return self.write_forced(
       self._observed, jax.vmap(self._actions.start)(active, asked)
     )
+
+  def sample(
+    self,
+    params: Params,
+    head: jax.Array,
+    hidden: jax.Array,
+    buffer: TokenBuffer,
+    progress: Progress,
+    acting: jax.Array,
+  ) -> tuple[TokenBuffer, Progress, Tokens, jax.Array]:
+    """Writes a sampled token in the `acting` rows, and then any forced ones.
+
+    Also returns the `[R, 1]` samples, and the rows that were full and so are cut.
+    """
+    policy, choose, allowed = self._policy, self._inputs.choose, self.allowed(progress)
+    keys = fold(self._keys, progress.written)
+    sample = functools.partial(policy.distribution.sample, keys, head, hidden, allowed)
+    ids, log_prob, source = (
+      choose(NextToken(sample, allowed, progress.written, self.action(buffer)))
+      if choose
+      else (*sample(), Source.SAMPLED)
+    )
+    new = dataclasses.replace(
+      self.tokens(ids[:, None], source),
+      allowed=jax.tree.map(lambda x: x[:, None], allowed),
+      log_prob=log_prob[:, None],
+      value=policy.value(params, hidden)[:, None],
+      version=jnp.full((len(ids), 1), self._inputs.version, jnp.int32),
+    )
+    full = acting & (buffer.length >= self._limit)
+    progress = progress._replace(phase=jnp.where(full, Phase.DONE, progress.phase))
+    buffer, progress = self.write(buffer, progress, new, acting & ~full)
+    return *self.write_forced(buffer, progress), new, full
 
   def tokens(self, ids: jax.Array, source: Any) -> Tokens:
     return self._in_turn(tokens_of(self._policy, ids, source))
@@ -206,10 +220,10 @@ class TurnWriter:
   def write_forced(self, buffer: TokenBuffer, progress: Progress) -> Any:
     def write(carry: tuple[TokenBuffer, Progress]) -> tuple[TokenBuffer, Progress]:
       ids = self.allowed(carry[1]).choices.max(-1, keepdims=True)
-      return self.write(*carry, self.tokens(ids, Source.FORCED), self._forced(*carry))
+      return self.write(*carry, self.tokens(ids, Source.FORCED), self.forced(*carry))
 
     return jax.lax.while_loop(
-      lambda x: self._forced(*x).any(), write, (buffer, progress)
+      lambda x: self.forced(*x).any(), write, (buffer, progress)
     )
 
   def action(self, buffer: TokenBuffer) -> Action:
@@ -222,7 +236,8 @@ class TurnWriter:
     values = jnp.take_along_axis(by_token, places, 1, mode="clip")
     return jnp.where(places < buffer.length[:, None], values, fill)
 
-  def _forced(self, buffer: TokenBuffer, progress: Progress) -> jax.Array:
+  def forced(self, buffer: TokenBuffer, progress: Progress) -> jax.Array:
+    """`[R]` bool, whether the next token is written without the model."""
     options = self.allowed(progress)
     single = (options.support == Support.LISTED) & ((options.choices >= 0).sum(-1) == 1)
     # An action may close past the limit, but not begin there.

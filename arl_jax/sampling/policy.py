@@ -7,10 +7,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import Mesh
+from jax.sharding import Mesh, NamedSharding
 
 from arl_jax import sharding
-from arl_jax.models import attention, value_head
+from arl_jax.models import segments, value_head
 from arl_jax.models.attention import KeyValues
 from arl_jax.models.interface import Attend, Model, Params
 from arl_jax.sampling.actions import ActionSpace
@@ -25,16 +25,18 @@ class Policy:
   The weights are `{"model": ...}`, with `"critic"` too if there is a value head.
   `kernel` computes attention for prefixes and in the update. `image_size` is the side
   of the images that the agent is shown. `reads_vectors` says whether its rows hold
-  input embeddings beside token ids.
+  input embeddings beside token ids. `gathers` is for a model so large that its weights
+  stay split over `fsdp` while it decodes.
   """
 
   model: Model
   actions: ActionSpace
   mesh: Mesh
   dtype: Any = jnp.float32
-  kernel: attention.Kernel = attention.attention
+  kernel: segments.Kernel = segments.PORTABLE
   image_size: int = 0
   reads_vectors: bool = False
+  gathers: bool = False
 
   @functools.cached_property
   def distribution(self) -> Distribution:
@@ -59,9 +61,26 @@ class Policy:
     model = {name: x for name, x in params.items() if name == "model"}
     return params | jax.tree.map(lambda x: x.astype(self.dtype), model)
 
+  def replicated(self, params: Params) -> Params:
+    """The weights, gathered once so that no decode step has to gather them."""
+    if self.gathers:
+      return params
+
+    def gather(x: jax.Array, axes: sharding.Axes) -> jax.Array:
+      return sharding.constrain(
+        self.mesh, x, *(y if y != "embed" else None for y in axes)
+      )
+
+    model = params["model"]
+    return params | {"model": jax.tree.map(gather, model, self.model.axes(model))}
+
   def for_decoding(self, params: Params) -> Params:
     """The weights, laid out for the many small forward passes of decoding."""
     return params | {"model": self.model.for_decoding(params["model"])}
+
+  def within(self, first: jax.Array, shared: tuple[Any, Any] = (0, 0)) -> Attend:
+    """`segments.within`, with this policy's mesh and kernel."""
+    return segments.within(self.mesh, self.kernel, first, shared)
 
   def head(self, params: Params) -> jax.Array:
     """The matrix that `distribution` multiplies hidden states by."""
@@ -93,6 +112,13 @@ class Policy:
       output, entry = attend(by_head(queries), by_head(keys), by_head(values), cache)
       return by_head(output), sharding.constrain(self.mesh, entry, "batch", "heads")
 
+    def by_batch(x: jax.Array) -> jax.Array:
+      rows = sharding.specs(self.mesh, x, "batch")
+      spec = jax.P(*rows, *[jax.P.UNCONSTRAINED] * (x.ndim - 1))
+      return jax.lax.with_sharding_constraint(x, NamedSharding(self.mesh, spec))
+
+    if self.mesh.size > 1:
+      sharded.by_batch = by_batch  # type: ignore[attr-defined]
     tokens, positions = sharding.constrain(self.mesh, (tokens, positions), "batch")
     more = (
       {"embedded": (embedded[0].astype(self.dtype), embedded[1])} if embedded else {}
@@ -106,5 +132,5 @@ class Policy:
     """Every layer's keys and values: `[layers, P, kv_heads, L, head_dim]`."""
     size = prefixes.ids.shape[1]
     positions = jnp.broadcast_to(jnp.arange(size), prefixes.ids.shape)
-    attend = attention.causal(size, self.kernel)
+    attend = self.within(jnp.zeros_like(positions))
     return self.hidden(params, prefixes.ids, positions, attend, None)[1]

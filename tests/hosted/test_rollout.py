@@ -49,7 +49,7 @@ def test_guess_gives_the_tokens_and_the_update_of_the_compiled_rollout(tokenizer
   env, keys = compiled.play.env, jax.random.wrap_key_data(want.episodes.task_seed[::4])
   secrets = [int(env.reset_env(key, env.default_params)[1].world) for key in keys]
 
-  # In two waves, each of two cohorts.
+  # Only two groups are live at once.
   built = agents.learner(**same, env__name="hosted_guess", rollout__workers=8)
   places = [x["secret"] for x in guess.HostedGuess().generate(False)]
   state = agents.random_state(built)
@@ -101,7 +101,7 @@ def of(kind):
 
 @pytest.mark.slow
 def test_each_fault_has_its_ending_and_earlier_rewards_are_kept(acting):
-  built, _, (t, faults) = acting
+  built, _, (t, faults, _) = acting
   assert dict(zip(python_envs.KINDS, t.episodes.ending[::2], strict=True)) == {
     "fine": Ending.SUCCESS,
     "long": Ending.TURN_LIMIT,
@@ -124,7 +124,7 @@ def test_each_fault_has_its_ending_and_earlier_rewards_are_kept(acting):
 
 @pytest.mark.slow
 def test_commands_are_the_turns_legal_ones_or_free_where_it_lists_none(acting):
-  built, _, (t, _) = acting
+  built, _, (t, *_) = acting
   decode, tokens = built.policy.actions.chat.vocabulary.decode, t.rows.tokens
   said = (tokens.source == Source.SAMPLED) | (tokens.source == Source.FORCED)
   legal = [["left", "left twice", "up"], ["left", "right"]]
@@ -140,7 +140,7 @@ def test_commands_are_the_turns_legal_ones_or_free_where_it_lists_none(acting):
 
 @pytest.mark.slow
 def test_a_long_episode_goes_on_with_its_task_and_its_last_turns(acting):
-  built, _, (t, _) = acting
+  built, _, (t, *_) = acting
   decode, tokens = built.policy.actions.chat.vocabulary.decode, t.rows.tokens
   contexts = agents.contexts(t)
   assert max(map(len, contexts)) <= CONTEXT
@@ -162,7 +162,7 @@ def test_a_long_episode_goes_on_with_its_task_and_its_last_turns(acting):
 def test_the_learner_agrees_with_the_sampler_and_skips_the_infrastructures_faults(
   acting,
 ):
-  built, state, (t, _) = acting
+  built, state, (t, *_) = acting
   log_prob, _, value = jax.jit(agents.plain_scorer(built.policy, t))(state.weights)
   np.testing.assert_allclose(log_prob, t.rows.tokens.log_prob, atol=2e-5)
   np.testing.assert_allclose(value, t.rows.tokens.value, atol=2e-5)
@@ -184,7 +184,7 @@ def test_the_learner_agrees_with_the_sampler_and_skips_the_infrastructures_fault
 
 @pytest.mark.slow
 def test_a_larger_shape_holds_the_same_batch(acting):
-  built, _, (t, _) = acting
+  built, _, (t, *_) = acting
   large = built.play.resized(t.with_rewards(reward_model=t.turns.valid * 2.0))
   np.testing.assert_array_equal(large.turns.rewards["reward_model"], t.turns.valid * 2)
   assert Shape.of(large) == (CONTEXT, CONTEXT, 7) != Shape.of(t)
@@ -201,15 +201,11 @@ def test_a_larger_shape_holds_the_same_batch(acting):
 
 
 @pytest.mark.slow
-def test_other_prompts_and_turns_in_the_same_buckets_compile_nothing(acting):
+def test_other_prompts_and_turns_compile_nothing(acting):
   built, state, _ = acting
-  sampler = built.play.sampler
-  programs = sampler._open, sampler._grow, sampler._turn
-  before = [x._cache_size() for x in programs]
-  assert before[0] == 1
-  assert before[2] == 2  # For 128 and for 256 slots.
+  engine = built.play.engine
   play(built, state, [1, 0, 0])
-  assert [x._cache_size() for x in programs] == before
+  assert engine.tick._cache_size() == len(engine.sizes.budgets)
 
 
 @pytest.mark.slow
@@ -217,7 +213,7 @@ def test_with_one_context_a_long_episode_is_cut_and_the_critic_sees_on(acting):
   built, state, _ = acting
   config = dataclasses.replace(built.play.config, contexts=1)
   short = hosted.HostedRollout(built.policy, built.play.env, config, Windowing())
-  short.sampler = built.play.sampler
+  short.engine = built.play.engine
   t = agents.hosted_batch(short, state, [1, 0]).trajectory
   assert (
     t.episodes.ending[:4].tolist() == [Ending.TOKEN_LIMIT] * 2 + [Ending.SUCCESS] * 2
@@ -240,7 +236,7 @@ def test_a_first_batch_with_nothing_to_play_stops_before_compiling(
   )
   with pytest.raises(UsageError, match=f"(?s)No episode .*{cause}"):
     play(built, agents.random_state(built), [python_envs.KINDS.index(kind)])
-  assert built.play.sampler._turn._cache_size() == 0
+  assert built.play.engine.tick._cache_size() == 0
 
 
 @pytest.mark.slow

@@ -38,6 +38,7 @@ def test_a_mesh_plays_the_same_episodes_and_gets_the_same_gradient():
   assert agents.contexts(many_episodes) == agents.contexts(one_episodes)
   # After one update, Adam's first moment is a tenth of the gradient.
   agents.assert_trees_close(many.opt_state["moments"].mu, one.opt_state["moments"].mu)
+  del one_metrics["update_token_utilization"]
   for name, value in one_metrics.items():
     np.testing.assert_allclose(many_metrics[name], value, rtol=1e-4, atol=1e-6)
 

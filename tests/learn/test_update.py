@@ -31,7 +31,7 @@ CASES = {
   "constrained": {"algo__entropy_coef": 0},
   "free": PPO | {"agent__commands": "free", "agent__command_tokens": 3},
   "thought": {
-    "env__name": "frozenlake",  # Prefixes differ, and rows span several lanes.
+    "env__name": "frozenlake",  # Prefixes differ, and rows span several tiles.
     "env__options": {"max_turns": 6},
     "model__name": "agents:Gpt",
     "agent__thought_tokens": 3,
@@ -286,7 +286,7 @@ def test_prefixes_of_any_length_and_groups_of_one_leave_the_gradient(rows_each):
   policy = dataclasses.replace(built.policy, mesh=sharding.make_mesh(data=2))
 
   def packed(params, batch):
-    (loss, _), grads = PackedForward(policy, 2 * size).gradient(
+    (loss, _), grads, _ = PackedForward(policy, 2 * size).gradient(
       lambda scores, weight, mask: (jnp.sum(scores.log_prob * weight * mask), ()),
       lambda x: x,
       params,

@@ -1,7 +1,5 @@
 """The attention kernels and the CPU's products, against a plain computation."""
 
-import functools
-
 import agents
 import jax
 import jax.numpy as jnp
@@ -9,38 +7,20 @@ import numpy as np
 import pytest
 
 from arl_jax import sharding
-from arl_jax.models import attention, fused, products
+from arl_jax.models import attention, fused, products, segments
 from arl_jax.models.attention import KeyValues
 from arl_jax.run.system import machine
 
 
-def inputs(dtype=np.float32, n=5):
-  """Four rows of n queries. Pairs of rows share a prefix of six keys."""
-  rng = np.random.default_rng(0)
-  shapes = [(4, n, 4, 16), (2, 2, 6, 16), (2, 2, 6, 16), (4, 2, n, 16), (4, 2, n, 16)]
-  arrays = [jnp.asarray(rng.normal(size=shape), dtype) for shape in shapes]
-  return arrays, [
-    np.arange(6) < rng.integers(1, 7, (4, 1, 1)),
-    (rng.random((4, n, n)) < 0.5) & np.tri(n, dtype=bool),
-  ]
-
-
-def value_and_grads(kernel, arrays, masks):
-  def attend(queries, *rest):
-    blocks = [(KeyValues(*rest[:2]), masks[0]), (KeyValues(*rest[2:]), masks[1])]
-    return kernel(queries, blocks).astype(jnp.float32)
-
-  def both(*arrays):
-    output, pull = jax.vjp(attend, *arrays)
-    return output, [x.astype(jnp.float32) for x in pull(jnp.cos(output))]
-
-  return jax.jit(both)(*arrays)
-
-
 def test_blocks_give_one_softmax():
-  arrays, masks = inputs()
-  got, _ = value_and_grads(attention.attention, arrays, masks)
-  queries, shared_keys, shared_values, keys, values = map(np.asarray, arrays)
+  rng = np.random.default_rng(0)  # Pairs of rows share a prefix of six keys.
+  shapes = [(4, 5, 4, 16), (2, 2, 6, 16), (2, 2, 6, 16), (4, 2, 5, 16), (4, 2, 5, 16)]
+  queries, shared_keys, shared_values, keys, values = (
+    rng.normal(size=shape).astype(np.float32) for shape in shapes
+  )
+  masks = np.arange(6) < rng.integers(1, 7, (4, 1, 1)), rng.random((4, 5, 5)) < 0.5
+  blocks = KeyValues(shared_keys, shared_values), KeyValues(keys, values)
+  got = jax.jit(attention.attention)(queries, [*zip(blocks, masks, strict=True)])
   for row, place, head in np.ndindex(4, 5, 4):
     seen = np.concatenate([masks[0][row, 0], masks[1][row, place]])
     k, v = (
@@ -53,47 +33,103 @@ def test_blocks_give_one_softmax():
     )
 
 
+def packed(n, dtype=np.float32, dim=16):
+  """Two rows of n tokens in random segments, each with a range of 70 shared keys."""
+  rng = np.random.default_rng(n)
+  shapes = (n, 6), (n, 2), (n, 2), (2, 70), (2, 70)
+  arrays = [jnp.asarray(rng.normal(size=(2, *x, dim)), dtype) for x in shapes]
+  first = np.maximum.accumulate(np.arange(n) * (rng.random((2, n)) < 5 / n), 1)
+  start, stop = first % 50, first % 50 + first % 21
+  # The last slots are empty.
+  first[:, -3:], stop[:, -3:] = np.arange(n - 2, n + 1), start[:, -3:]
+  return arrays, (jnp.asarray(first), (start, stop))
+
+
+def dense(first, shared):
+  """The textbook computation, with a whole mask."""
+  n, (start, stop) = first.shape[1], (x[..., None] for x in shared)
+  own = (np.arange(n) >= first[..., None]) & np.tri(n, dtype=bool)
+  mask = np.concatenate([(np.arange(70) >= start) & (np.arange(70) < stop), own], -1)
+
+  def attend(queries, keys, values, cache):
+    both = zip(cache, (keys, values), strict=True)
+    keys, values = (jnp.concatenate([x.swapaxes(1, 2), y], 1) for x, y in both)
+    return jax.nn.dot_product_attention(queries, keys, values, mask=mask[:, None]), None
+
+  return attend
+
+
+def value_and_grads(attend, arrays):
+  def both(*arrays):
+    output, pull = jax.vjp(
+      lambda *x: attend(*x[:3], KeyValues(*x[3:]))[0][:, :-3], *arrays
+    )
+    return [x.astype(jnp.float32) for x in (output, *pull(jnp.cos(output)))]
+
+  return jax.jit(both)(*arrays)
+
+
 @pytest.mark.parametrize(
-  ("name", "mesh", "queries"),
+  ("backend", "mesh", "tokens"),
   [
-    ("xla", (1, 1, 1), 5),
-    ("xla", (2, 2, 2), 5),
-    ("xla", (1, 2, 4), 5),
-    ("interpreted splash", (2, 1, 2), 150),  # Blocks that are empty, too.
+    ("", (1, 1, 1), 9),
+    ("", (1, 1, 1), 333),
+    ("", (2, 1, 2), 150),
+    ("", (1, 2, 4), 70),  # The key heads do not divide.
+    (fused.TRITON, (2, 1, 2), 150),
+    (fused.MOSAIC, (1, 1, 1), 600),
   ],
 )
-def test_fused_attention_equals_the_plain_path(name, mesh, queries):
-  kernel = functools.partial(fused.attention, sharding.make_mesh(*mesh), name)
-  want = value_and_grads(attention.attention, *inputs(n=queries))
-  agents.assert_trees_close(value_and_grads(kernel, *inputs(n=queries)), want)
+def test_blockwise_attention_equals_a_dense_mask(backend, mesh, tokens):
+  arrays, segmented = packed(tokens)
+  kernel = fused.kernel(backend, interpret=True) if backend else segments.PORTABLE
+  attend = segments.within(sharding.make_mesh(*mesh), kernel, *segmented)
+  want = value_and_grads(dense(*segmented), arrays)
+  agents.assert_trees_close(value_and_grads(attend, arrays), want)
 
 
-def test_splash_lowers_for_a_tpu():
-  kernel = functools.partial(fused.attention, sharding.make_mesh(), "splash")
-  arrays, masks = inputs(jnp.bfloat16, n=150)
-  both = jax.jit(lambda arrays: value_and_grads(kernel, arrays, masks))
-  exported = jax.export.export(both, platforms=["tpu"])(arrays)
-  assert "tpu_custom_call" in exported.mlir_module()
+def test_only_the_blocks_that_a_tile_sees_are_computed():
+  pairs = []
+
+  def fold(*arguments):
+    jax.debug.callback(pairs.append, arguments[-1].sum())
+    return segments.PORTABLE.fold(*arguments)
+
+  x, kernel = jnp.ones((1, 1024, 1, 4)), segments.Kernel(fold=fold, size=64)
+  for length in (1024, 256, 64):
+    first = jnp.arange(1024)[None] // length * length
+    attend = segments.within(sharding.make_mesh(), kernel, first)
+    jax.block_until_ready(jax.jit(attend)(x, x, x, None))
+  assert pairs == [16 * 17 // 2, 4 * (4 * 5 // 2), 16]
 
 
-def test_a_kernel_that_fails_or_is_wrong_is_not_used(monkeypatch, caplog):
-  unmasked = fused.Implementation(lambda *x: jax.nn.dot_product_attention(*x[:3]), 2)
-  monkeypatch.setitem(fused.IMPLEMENTATIONS, "unmasked", unmasked)
-  assert fused.works("xla")
-  assert not fused.works("unmasked")
-  assert not fused.works("cudnn" if machine.fused_kernel() == "splash" else "splash")
-  assert "Using plain attention, since unmasked fails" in caplog.text
+@pytest.mark.parametrize(
+  ("backend", "platform", "call"),
+  [(fused.TRITON, "cuda", "triton"), (fused.MOSAIC, "tpu", "tpu_custom_call")],
+)
+def test_a_kernel_lowers_for_its_platform(backend, platform, call, monkeypatch):
+  monkeypatch.setattr(jax, "default_backend", lambda: platform)
+  arrays, segmented = packed(600, jnp.bfloat16, 128)
+  attend = segments.within(sharding.make_mesh(), fused.kernel(backend), *segmented)
+  both = jax.jit(lambda x: value_and_grads(attend, x)).trace(arrays)
+  assert call in both.lower(lowering_platforms=(platform,)).as_text()
 
 
-def test_the_accelerators_kernel_equals_the_plain_path():
-  if not (name := machine.fused_kernel()):
+def test_a_kernel_that_fails_or_is_wrong_is_not_used(caplog):
+  def skipping(*arguments):
+    return segments.PORTABLE.fold(*arguments[:-1], arguments[-1].at[:, 0].set(False))
+
+  assert fused.works(segments.Kernel(size=128), 16)
+  assert not fused.works(segments.Kernel("skipping", skipping, size=128), 16)
+  other = fused.TRITON if machine.fused_kernel() == fused.MOSAIC else fused.MOSAIC
+  assert not fused.works(fused.kernel(other), 16)
+  assert "Using portable attention, since skipping fails" in caplog.text
+
+
+def test_the_accelerators_kernel_equals_the_portable_one():
+  if not (backend := machine.fused_kernel()):
     pytest.skip("needs a GPU or a TPU, named in JAX_PLATFORMS")
-  kernel = functools.partial(fused.attention, sharding.make_mesh(), name)
-  got, want = (
-    value_and_grads(x, *inputs(jnp.bfloat16, 150))
-    for x in (kernel, attention.attention)
-  )
-  agents.assert_trees_close(got, want, 0.03)
+  assert fused.works(fused.kernel(backend), 128)
 
 
 @pytest.mark.parametrize("shape", [(3, 5, 7), (40, 5, 3), (3, 40, 2), (2, 256, 256)])

@@ -149,7 +149,7 @@ def test_demonstrations_have_the_tokens_of_the_rollout_across_contexts(monkeypat
 def test_an_interrupted_rollout_can_be_played_again(straight, monkeypatch):
   with contextlib.closing(arl_jax.build(config())) as built:
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-      patch.setattr(built.play.sampler, "open", lambda *_: 1 / 0)
+      patch.setattr(built.play.engine, "tick", lambda *_: 1 / 0)
       built.rollout(straight[1])
     assert built.rollout(straight[1]).episodes.turns.min() >= 1
 

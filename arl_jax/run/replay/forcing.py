@@ -19,7 +19,7 @@ def stand_in(policy: Policy) -> tuple[Policy, Params]:
   """A policy whose contexts are laid out as this one's are, and weights for it."""
   model = _Hollow(policy.model)
   standing = dataclasses.replace(
-    policy, model=model, dtype=jnp.float32, kernel=Policy.kernel
+    policy, model=model, dtype=jnp.float32, kernel=Policy.kernel, gathers=False
   )
   return standing, {"model": model.init(jax.random.key(0))}
 

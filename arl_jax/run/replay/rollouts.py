@@ -13,17 +13,17 @@ import numpy as np
 from arl_jax.config.root import Config
 from arl_jax.errors import UsageError
 from arl_jax.hosted import worker
-from arl_jax.hosted.worker import Fault, Reset, Seen
-from arl_jax.hosted.workers import Workers
+from arl_jax.hosted.worker import Fault
 from arl_jax.learn.hook_runner import Hooks
 from arl_jax.learn.state import TrainState
 from arl_jax.rollout import hosted
 from arl_jax.rollout.base import BatchSpec, Tasks
-from arl_jax.rollout.episode import Episode
+from arl_jax.rollout.episode import Episode, Record
+from arl_jax.rollout.playing import Steering
 from arl_jax.run import build
 from arl_jax.run.replay import forcing
 from arl_jax.run.setup.parts import Parts
-from arl_jax.sampling.sampler import TurnRequest, bucket
+from arl_jax.sampling.policy import Policy
 from arl_jax.trajectory import Ending, Trajectory
 
 UNREPEATABLE = {
@@ -117,62 +117,56 @@ class CompiledReplay:
     return Tasks(seed, given.pop("levels", np.int32(script.difficulty)), given)
 
 
+class _Scripted(Steering):
+  """Forces the scripts' replies. An environment is sent no action but a script's."""
+
+  scripts: Sequence[Script] = ()
+
+  def __init__(self, policy: Policy):
+    self.choose = functools.partial(forcing.forced, policy)
+
+  def given(self, place: int, turn: int) -> Sequence[int]:
+    actions = self.scripts[place].actions
+    return actions[turn] if turn < len(actions) else []
+
+  def answer(self, place: int, episode: Episode | None) -> Fault | None:
+    script, turn = self.scripts[place], len(episode.turns) if episode else -1
+    if turn == script.turns - 1 and script.ending in UNREPEATABLE:
+      return Fault(UNREPEATABLE[script.ending], "")
+    if episode is None:
+      return None
+    action = self.given(place, turn) if turn < script.turns else []
+    # A row that is full has lost the forced end of its last action.
+    as_scripted = action and episode.reply[: len(action)] == action
+    return None if as_scripted else Fault(worker.INFRASTRUCTURE, "")
+
+
 class HostedReplay(hosted.HostedRollout):
-  """As `CompiledReplay`. An environment is sent no action but those of a script."""
+  """As `CompiledReplay`."""
 
   def __init__(self, config: Config, parts: Parts):
     policy, weights = forcing.stand_in(parts.loader.policy)
-    batch = _apart(config).rollout
-    super().__init__(policy, parts.setup.env, batch, build.windowing(config))
-    self.rollout, self._weights = self, self.sampler.weights(weights, 0)
-    self._forced = functools.partial(forcing.forced, policy)
+    batch, self._scripted = _apart(config).rollout, _Scripted(policy)
+    windowing = build.windowing(config)
+    super().__init__(policy, parts.setup.env, batch, windowing, None, self._scripted)
+    self.rollout, self._weights = self, self.engine.weights(weights, 0)
 
   def play(self, scripts: Sequence[Script]) -> Played:
     """Plays up to `rollout.group_size` episodes."""
-    self._scripts, self._turn = scripts, -1
+    self._scripted.scripts = scripts
     chosen, count = [x.task_seed[0] for x in scripts], len(self.env.tasks.train)
     if max(chosen) >= count:
       raise UsageError(f"It plays task {max(chosen) + 1:,}, of only {count:,}.")
     seeds = np.zeros((self.config.groups, 2), np.uint32)
     seeds[: len(scripts)] = [x.seed for x in scripts]
     keys = jax.random.wrap_key_data(jnp.asarray(seeds))
-    batch = self._batch(self._weights, chosen, BatchSpec(keys), self.pools[0])
-    return Played(hosted.finished(batch).trajectory, range(len(scripts)), self._faults)
+    batch = self.finish(self._start(self._weights, chosen, BatchSpec(keys), 0))
+    return Played(batch.trajectory, range(len(scripts)), self._faults)
 
   def _episode_keys(self, key: jax.Array, first: int) -> jax.Array:
     return key
 
-  def _request(
-    self, episodes: Sequence[Episode], keys: np.ndarray, turn: int
-  ) -> TurnRequest:
-    self._episodes, self._turn = episodes, turn
-    orders = super()._request(episodes, keys, turn)
-    actions = [x.actions[turn] if turn < len(x.actions) else [] for x in self._scripts]
-    longest = max((len(y) for x in self._scripts for y in x.actions), default=0)
-    ids = _table(actions, (len(episodes), bucket(longest)))
-    return orders._replace(choose=jax.tree_util.Partial(self._forced, ids))
-
-  def _ask(
-    self, workers: Workers, lane: int, rows: int, requests: Mapping[int, Reset | str]
-  ) -> hosted.Resumable[dict[int, Seen | Fault]]:
-    held = {row: fault for row in requests if (fault := self._withheld(row))}
-    sent = {row: x for row, x in requests.items() if row not in held}
-    return (yield from super()._ask(workers, lane, rows, sent)) | held
-
-  def _withheld(self, row: int) -> Fault | None:
-    """What answers a row's request, if the environment is not to."""
-    script, turn = self._scripts[row], self._turn
-    if turn == script.turns - 1 and script.ending in UNREPEATABLE:
-      return Fault(UNREPEATABLE[script.ending], "")
-    if turn < 0:
-      return None
-    played = script.actions[: script.turns]
-    action = played[turn] if turn < len(played) else []
-    # A row that is full has lost the forced end of its last action.
-    as_scripted = action and self._episodes[row].reply[: len(action)] == action
-    return None if as_scripted else Fault(worker.INFRASTRUCTURE, "")
-
-  def _count_faults(self, episodes: Sequence[Episode]) -> dict[str, int]:
+  def _count_faults(self, episodes: Sequence[Record]) -> dict[str, int]:
     self._faults = [x.fault.detail if x.fault else "" for x in episodes]
     return {}
 

@@ -7,15 +7,16 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jax.sharding import Mesh
+from absl import logging
 
 from arl_jax import sharding
 from arl_jax.config.agent import AgentConfig
 from arl_jax.config.algorithm import REWARD_MODELS
 from arl_jax.config.root import Config
+from arl_jax.engine import sizes
 from arl_jax.errors import UsageError
 from arl_jax.learn.loader import ModelLoader
-from arl_jax.models import attention, fused
+from arl_jax.models import fused, segments
 from arl_jax.run.setup import loading
 from arl_jax.run.setup.base import EnvSetup
 from arl_jax.run.system import machine
@@ -78,8 +79,9 @@ def open_parts(
       "hidden() the argument `embedded`, and set `reads_vectors`."
     )
   vectors = bool(image_size or config.memory.latents)
-  policy = Policy(
-    model, actions, mesh, dtype, _kernel(config, mesh), image_size, vectors
+  policy = Policy(model, actions, mesh, dtype, segments.PORTABLE, image_size, vectors)
+  policy = dataclasses.replace(
+    policy, kernel=_kernel(config, policy), gathers=_too_large_to_copy(policy)
   )
   others = {}
   for role, name in (
@@ -103,10 +105,25 @@ def chat(agent: AgentConfig, words: Vocabulary, stop_ids: Any, system: str) -> C
   )
 
 
-def _kernel(config: Config, mesh: Mesh) -> attention.Kernel:
+def _kernel(config: Config, policy: Policy) -> segments.Kernel:
   """Fused attention where every host has one that passes its check."""
   wanted = config.model.fused_attention and config.model.dtype == "bfloat16"
-  name = machine.fused_kernel() if wanted else ""
-  if not name or machine.all_max(not fused.works(name)):
-    return attention.attention
-  return functools.partial(fused.attention, mesh, name)
+  if not (backend := wanted and machine.fused_kernel()):
+    return segments.PORTABLE
+  kernel = fused.kernel(backend)
+  fails = not fused.works(kernel, sizes.of(policy).head_dim)
+  return segments.PORTABLE if machine.all_max(fails) else kernel
+
+
+def _too_large_to_copy(policy: Policy) -> bool:
+  """Whether a copy of the weights for decoding would take half of a device."""
+  if policy.mesh.shape["fsdp"] == 1 or not (memory := machine.device_memory()):
+    return False
+  if (copy := sizes.of(policy).weight_bytes) > memory / 2:
+    logging.warning(
+      "A copy of the weights for decoding would take %.0f of a device's %.0f GiB. They "
+      "stay split over mesh.fsdp and are gathered for every token, which is several "
+      "times slower. Raise --mesh.tensor.",
+      *(x / 2**30 for x in (copy, memory)),
+    )
+  return copy > memory / 2

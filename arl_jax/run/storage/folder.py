@@ -35,6 +35,7 @@ MAY_CHANGE = (
   "rollout.choices",
   "rollout.workers",
   "rollout.cohorts",
+  "rollout.cache_tokens",
   "rollout.step_timeout",
   "rollout.reset_timeout",
 )

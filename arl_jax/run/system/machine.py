@@ -14,6 +14,7 @@ from jax.experimental import multihost_utils
 
 from arl_jax.config.root import Config
 from arl_jax.errors import UsageError, first_line
+from arl_jax.models import fused
 
 
 def prepare(config: Config) -> None:
@@ -73,11 +74,16 @@ def faster_dtype() -> str:
 
 
 def fused_kernel() -> str:
-  """The name of the devices' fused (flash) attention kernel; empty if there is none."""
+  """The Pallas backend of the devices' fused (flash) attention; empty without one."""
   device = jax.devices()[0]
   if "cuda" in device.client.platform_version:
-    return "cudnn" if float(device.compute_capability) >= 8 else ""
-  return "splash" if device.platform == "tpu" else ""
+    return fused.TRITON if float(device.compute_capability) >= 8 else ""
+  return fused.MOSAIC if device.platform == "tpu" else ""
+
+
+def device_memory() -> int | None:
+  """The bytes that JAX may use on one accelerator; `None` on a CPU."""
+  return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
 
 
 def microbatch_tokens() -> int:

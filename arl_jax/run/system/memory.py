@@ -5,15 +5,21 @@ An accelerator raises an out-of-memory error, but Linux kills the process silent
 
 import math
 import pathlib
+from collections.abc import Iterable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import psutil
 
+from arl_jax.config.root import Config
+from arl_jax.engine import sizes
 from arl_jax.errors import UsageError
+from arl_jax.learn.loader import ModelLoader
 from arl_jax.learn.state import TrainState
-from arl_jax.run.system import resource_errors
+from arl_jax.run.system import machine, resource_errors
 
+_USABLE = 0.85  # The rest is for a tick's activations, and for local judges.
 # A container's limit, under version 2 and version 1 of cgroups.
 _LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
@@ -32,6 +38,30 @@ def in_loading(state: TrainState) -> int:
     on_device(x) * 4 // x.dtype.itemsize
     for x in jax.tree.leaves((state.weights, state.aux_models))
   )
+
+
+def for_cache(
+  config: Config, loader: ModelLoader, others: Iterable[ModelLoader]
+) -> int | None:
+  """The bytes that an accelerator has for one batch's KV cache; `None` on a CPU.
+
+  It is worked out from shapes, and not measured, so that a resumed run gets the same.
+  """
+  if not (total := machine.device_memory()):
+    return None
+  policy, model = loader.policy, loader.abstract["model"]
+  cast = jnp.dtype(policy.dtype).itemsize / 4
+  # A trained weight has two moments, and perhaps a reference copy.
+  held = jax.tree.map(
+    lambda x, trains: on_device(x) * (3 + cast if trains else cast),
+    model,
+    policy.model.trainable(model),
+  )
+  state = sum(jax.tree.leaves(held)) + cast * on_device([x.abstract for x in others])
+  copy = cast * on_device(model) if policy.gathers else sizes.of(policy).weight_bytes
+  # Batches that run ahead stay during the update, and leave half of the room to that.
+  ahead = config.rollout.ahead
+  return int((_USABLE * total - state) / (2 * (ahead + 1) if ahead else 1) - copy)
 
 
 def check(what: str, each: int, arrays: Any) -> None:

@@ -19,8 +19,9 @@ LESS_MEMORY = (
   "--model.lora_rank=16, --model.frozen_layers, --model.dtype=bfloat16, or "
   "--mesh.fsdp=-1 on several devices. For activations, use --model.remat (gradient "
   "checkpointing), or lower --train.microbatch_tokens, --rollout.groups or "
-  "--rollout.context. `arl-jax train --dry_run` breaks down the memory use. A saved "
-  "run keeps its model and its batch size, so change those in a new --workdir."
+  "--rollout.context. For a hosted rollout, lower --rollout.cache_tokens. "
+  "`arl-jax train --dry_run` breaks down the memory use. A saved run keeps its model "
+  "and its batch size, so change those in a new --workdir."
 )
 
 # Libraries in C++ and Rust pass on the system's message, and not its errno.

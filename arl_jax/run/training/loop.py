@@ -160,9 +160,12 @@ def _run(
       machine.release_memory()
       temporary = compiled[shapes].memory_analysis().temp_size_in_bytes
       memory.check("Beside its weights, the step", temporary, state)
+    updating = time.perf_counter()
     state, measured, sample = jax.block_until_ready(compiled[shapes](state, *inputs))
     line = metrics.as_line(jax.tree.map(np.asarray, measured | host_metrics))
     line["step_seconds"] = time.perf_counter() - started
+    if "rollout_seconds" in line:  # A compiled step is one program, with one time.
+      line["update_seconds"] = time.perf_counter() - updating
     step = line["step"]
     if scheduled and step % config.eval.every == 0:
       line |= scheduled.measure(state)

@@ -1,0 +1,68 @@
+"""Lays out the schedulers' plans as a tick's input, in NumPy."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from arl_jax.engine.paged import Ragged
+from arl_jax.engine.scheduler import Plan
+from arl_jax.engine.sequence import UNSTARTED
+from arl_jax.engine.sizes import Sizes
+from arl_jax.engine.tick import WINDOW, Batch, Rows
+from arl_jax.sampling.policy import Policy
+from arl_jax.sampling.trie import TrieActions
+
+
+def blank(policy: Policy, sizes: Sizes, shards: int, budget: int) -> Any:
+  """A `Batch` that reads nothing, in no ticks."""
+  slots, rows = shards * budget, shards * min(budget, sizes.rows)
+
+  def ints(*shape: int) -> Any:
+    return np.zeros((rows, *shape), np.int32)
+
+  def each(tree: Any) -> Any:
+    return jax.tree.map(lambda x: np.zeros((rows, *x.shape), x.dtype), tree)
+
+  embedded = legal = None
+  if policy.reads_vectors:
+    embedded = np.zeros((slots, policy.width), np.float32), np.zeros(slots, bool)
+  if isinstance(policy.actions, TrieActions):
+    legal = each(policy.actions.trie(()))
+  keys, given = ints(2).astype(np.uint32), ints(WINDOW) - 1
+  parts: Any = (
+    np.zeros(slots, np.int32),
+    embedded,
+    Ragged(ints(sizes.longest // sizes.page), ints(), ints()),
+    Rows(ints() > 0, ints(), each(UNSTARTED), keys, ints(), ints() > 0, legal, given),
+    *np.zeros((2, shards), np.int32),
+  )
+  return Batch(*parts)
+
+
+def fill(batch: Any, shard: int, plan: Plan, longest: int) -> None:
+  """Writes one shard's plan into a blank batch."""
+  shards, ragged, rows = len(batch.ticks), batch.ragged, batch.rows
+  slot, first = shard * len(batch.ids) // shards, shard * len(ragged.new) // shards
+  for row, (sequence, count) in enumerate(plan.items(), first):
+    start, stop, request = sequence.read, sequence.read + count, sequence.request
+    batch.ids[slot : slot + count] = sequence.ids[start:stop]
+    for at in range(start, stop) if sequence.vectors else ():
+      if at in sequence.vectors:
+        batch.embedded[0][slot + at - start] = sequence.vectors[at]
+        batch.embedded[1][slot + at - start] = True
+    slot += count
+    ragged.table[row, : len(sequence.pages)] = sequence.pages
+    ragged.start[row], ragged.new[row] = start, count
+    if not request or stop < min(len(sequence.ids), longest):
+      continue
+    rows.caught_up[row], rows.room[row] = True, sequence.limit - len(sequence.ids)
+    rows.keys[row], rows.turn[row] = request.key, request.turn
+    rows.asked[row] = request.asked
+    tables = *rows.progress, *(rows.legal or ())
+    for table, x in zip(
+      tables, (*sequence.progress, *(request.legal or ())), strict=True
+    ):
+      table[row] = x
+    given = request.given[sequence.progress.written :][:WINDOW]
+    rows.given[row, : len(given)] = given

@@ -1,0 +1,158 @@
+"""Paged attention as Pallas kernels for GPUs and TPUs, and a check that they work."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from arl_jax.engine import paged
+from arl_jax.engine.paged import Paged, Ragged
+from arl_jax.models import attention, fused
+from arl_jax.models.attention import Softmax
+
+_TILE = 64  # The queries of one program. A decoded token fills only a few of them.
+
+
+class _Tiles(NamedTuple):
+  """A tick's queries, in tiles that each belong to one sequence.
+
+  Attributes:
+    row: `[tiles]` int32, that sequence.
+    pages: `[tiles]` int32, how many of its pages the tile sees; 0 if it is unused.
+    table: `[R, n]` int32, as in `Ragged`.
+    last: `[tiles, _TILE, 1]` int32, each query's position.
+    queries: `[tiles, kv_heads, _TILE, head_dim]`.
+  """
+
+  row: Any
+  pages: Any
+  table: Any
+  last: Any
+  queries: Any
+
+
+def _tiled(kernel: Any, queries: jax.Array, pool: jax.Array, ragged: Ragged) -> Any:
+  """A `Paged`, from a kernel that gives an output like `_Tiles.queries`."""
+  (size, heads, _), (_, kv_heads, _, page, _) = queries.shape, pool.shape
+  group, flat = heads // kv_heads, attention.folded(queries[None], kv_heads)[0]
+  counts = ragged.new * group
+  each = -(-counts // _TILE)
+  row, number = paged.spread(each, size * group // _TILE + len(counts))
+  place = jnp.minimum(
+    number[:, None] * _TILE + jnp.arange(_TILE), counts[row, None] - 1
+  )
+  last = ragged.start[row, None] + place // group
+  pages = (last[:, -1] // page + 1) * (number < each[row])
+  at = (jnp.cumsum(counts) - counts)[row, None] + place
+  tiles = flat.take(at, 1, mode="clip").swapaxes(0, 1)
+  output = kernel(_Tiles(row, pages, ragged.table, last[..., None], tiles), pool)
+  row, place = paged.spread(counts, size * group)
+  tile = (jnp.cumsum(each) - each)[row] + place // _TILE
+  output = output.at[tile, :, place % _TILE].get(mode="clip").swapaxes(0, 1)
+  return attention.unfolded(output[None], heads)[0]
+
+
+def _add(so_far: Softmax, queries: Any, last: Any, number: Any, *page: Any) -> Softmax:
+  """Adds a sequence's page of this number, given as its keys and its values."""
+  size = len(page[0])
+  at = number * size + jax.lax.broadcasted_iota(jnp.int32, (1, size), 1)
+  return so_far.add(queries, page[0], page[1], at <= last)
+
+
+def _triton(interpret: bool, tiles: _Tiles, pool: jax.Array) -> jax.Array:
+  """A program for each tile and key head."""
+  # Importing Pallas takes a second that a CPU need not pay.
+  from jax.experimental import pallas as pl
+  from jax.experimental.pallas import triton
+
+  def program(refs: _Tiles, pool: Any, output: Any) -> None:
+    i, head = pl.program_id(0), pl.program_id(1)
+    row, queries, last = refs.row[i], refs.queries[i, head], refs.last[i]
+
+    def add(n: jax.Array, so_far: Softmax) -> Softmax:
+      page = refs.table[row, n]
+      return _add(so_far, queries, last, n, pool[page, head, 0], pool[page, head, 1])
+
+    total = jax.lax.fori_loop(0, refs.pages[i], add, Softmax.empty(queries))
+    output[i, head] = total.result()[0].astype(output.dtype)
+
+  return pl.pallas_call(
+    program,
+    jax.ShapeDtypeStruct(tiles.queries.shape, pool.dtype),
+    grid=tiles.queries.shape[:2],
+    compiler_params=triton.CompilerParams(num_warps=4, num_stages=2),
+    interpret=interpret,
+  )(tiles, pool)
+
+
+def _mosaic(interpret: bool, tiles: _Tiles, pool: jax.Array) -> jax.Array:
+  """A grid step for each tile, which fetches one page while it attends to another."""
+  from jax.experimental import pallas as pl
+  from jax.experimental.pallas import tpu
+
+  def program(*arguments: Any) -> None:
+    refs, (pool, output, buffers, arrived) = _Tiles(*arguments[:5]), arguments[5:]
+    i, last = pl.program_id(0), refs.last[...]
+    queries, count = [refs.queries[x] for x in range(pool.shape[1])], refs.pages[i]
+
+    def copy(n: Any) -> Any:
+      page = pool.at[refs.table[refs.row[i], n]]
+      return tpu.make_async_copy(page, buffers.at[n % 2], arrived.at[n % 2])
+
+    def add(n: jax.Array, so_far: list[Softmax]) -> list[Softmax]:
+      pl.when(n + 1 < count)(lambda: copy(n + 1).start())
+      copy(n).wait()
+      return [
+        _add(
+          x, queries[head], last, n, buffers[n % 2, head, 0], buffers[n % 2, head, 1]
+        )
+        for head, x in enumerate(so_far)
+      ]
+
+    pl.when(count > 0)(lambda: copy(0).start())
+    totals = jax.lax.fori_loop(0, count, add, [*map(Softmax.empty, queries)])
+    for head, total in enumerate(totals):
+      output[head] = total.result()[0].astype(output.dtype)
+
+  def tile_of(x: jax.Array) -> Any:
+    return pl.BlockSpec((None, *x.shape[1:]), lambda i, *_: (i, *[0] * (x.ndim - 1)))
+
+  grid = tpu.PrefetchScalarGridSpec(
+    num_scalar_prefetch=3,
+    grid=tiles.row.shape,
+    in_specs=[*map(tile_of, tiles[3:]), pl.BlockSpec(memory_space=pl.ANY)],
+    out_specs=tile_of(tiles.queries),
+    scratch_shapes=[
+      tpu.VMEM((2, *pool.shape[1:]), pool.dtype),
+      tpu.SemaphoreType.DMA((2,)),
+    ],
+  )
+  return pl.pallas_call(
+    program,
+    jax.ShapeDtypeStruct(tiles.queries.shape, pool.dtype),
+    grid_spec=grid,
+    interpret=interpret and tpu.InterpretParams(),
+  )(*tiles, pool)
+
+
+def kernel(backend: str, interpret: bool = False) -> Paged:
+  """The kernel for a backend. With `interpret` it runs on any device, slowly."""
+  program = {fused.TRITON: _triton, fused.MOSAIC: _mosaic}[backend]
+  return functools.partial(_tiled, functools.partial(program, interpret))
+
+
+@functools.cache
+def checked(backend: str, heads: int, kv_heads: int, head_dim: int) -> Paged:
+  """A backend's kernel, if on this device it agrees with the portable form."""
+  if backend not in (fused.TRITON, fused.MOSAIC):
+    return paged.portable
+  rng = np.random.default_rng(0)
+  shapes = (128, heads, head_dim), (32, kv_heads, 2, 64, head_dim)
+  queries, pool = (rng.normal(size=x).astype(jnp.bfloat16) for x in shapes)
+  rows = rng.permutation(32).reshape(4, 8), [300, 0, 70, 0], [1, 90, 3, 0]
+  inputs = queries / 8, pool, Ragged(*map(jnp.int32, rows))
+  want, fast = jax.jit(paged.portable)(*inputs)[:94], kernel(backend)
+  works = fused.agrees(f"paged {backend}", lambda: jax.jit(fast)(*inputs)[:94], want)
+  return fast if works else paged.portable

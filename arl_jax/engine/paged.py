@@ -1,0 +1,115 @@
+"""Attention for a tick, which reads only the pages in use. This form is portable.
+
+A pool is `[layers * pages, kv_heads, 2, page, head_dim]`: keys, and then values.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from arl_jax.models import attention
+from arl_jax.models.attention import Softmax
+
+_SHORT = 4  # The tokens of a piece up to this long are attended like decoded ones.
+
+
+class Ragged(NamedTuple):
+  """The R sequences of a tick. Their new tokens lie end to end, in this order.
+
+  Attributes:
+    table: `[R, n]` int32, each sequence's pages.
+    start: `[R]` int32, its tokens that were cached before the tick.
+    new: `[R]` int32, its tokens in the tick. Rows with none come last.
+  """
+
+  table: jax.Array
+  start: jax.Array
+  new: jax.Array
+
+  def spread(self, size: int) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """For each of so many slots: its row, its position, and whether it has a token."""
+    row, offset = spread(self.new, size)
+    live = offset < self.new[row]
+    return row, (self.start[row] + offset) * live, live
+
+
+Paged = Callable[[jax.Array, jax.Array, Ragged], jax.Array]
+"""`paged(queries, pool, ragged)`: the output for scaled `[N, heads, head_dim]` queries.
+
+The pool already holds the tick's own keys. An empty slot's output is finite.
+"""
+
+
+def spread(counts: jax.Array, size: int) -> tuple[jax.Array, jax.Array]:
+  """For runs of these lengths, end to end: each slot's run, and its place in it."""
+  ends, slot = jnp.cumsum(counts), jnp.arange(size)
+  run = jnp.minimum((slot[:, None] >= ends).sum(1), len(counts) - 1)
+  return run, slot - (ends - counts)[run]
+
+
+def write(
+  pool: jax.Array, keys: jax.Array, values: jax.Array, ragged: Ragged
+) -> jax.Array:
+  """The pool with a tick's `[N, kv_heads, head_dim]` keys and values."""
+  (row, position, live), page = ragged.spread(len(keys)), pool.shape[3]
+  pages = jnp.where(live, ragged.table[row, position // page], len(pool))
+  both = attention.stored(jnp.stack([keys, values], 2))
+  # Indexing every leading axis lets XLA write in place, with no transposed copy.
+  slot, head, kind = jnp.indices(both.shape[:3], sparse=True)
+  return pool.at[pages[slot], head, kind, position[slot] % page].set(both, mode="drop")
+
+
+def portable(queries: jax.Array, pool: jax.Array, ragged: Ragged) -> jax.Array:
+  """A `Paged`: decoded tokens a few at a time, and then longer pieces tile by tile."""
+  size, on_cpu = len(queries), jax.default_backend() == "cpu"
+  together, tile = (min(size, x) for x in ((4, 64) if on_cpu else (64, 256)))
+  dtype, queries = queries.dtype, attention.widened(queries)
+  row, position, live = ragged.spread(size)
+
+  short = live & (ragged.new[row] <= _SHORT)
+  order = jnp.argsort(jnp.where(short, -position, 1))  # Like lengths go together.
+
+  def add_tokens(i: jax.Array, output: jax.Array) -> jax.Array:
+    at = jax.lax.dynamic_slice_in_dim(order, i * together, together)
+    seen = (position * short)[at, None]
+    attended = _attend(queries[at, None], pool, ragged.table[row[at]], seen)
+    return output.at[at].set(attended[:, 0])
+
+  tiles = -(-ragged.new // tile) * (ragged.new > _SHORT)
+  owner, number = spread(tiles, size // _SHORT + 1)
+  first = (jnp.cumsum(ragged.new) - ragged.new)[owner] + number * tile
+
+  def add_tile(i: jax.Array, output: jax.Array) -> jax.Array:
+    at = jnp.minimum(first[i] + jnp.arange(tile), size - 1)
+    own = live[at] & (row[at] == owner[i])
+    table, seen = ragged.table[owner[i]], position[at] * own
+    attended = _attend(queries[at][None], pool, table[None], seen[None])
+    return output.at[jnp.where(own, at, size)].set(attended[0], mode="drop")
+
+  output = jnp.zeros(queries.shape, jnp.float32)
+  output = jax.lax.fori_loop(0, -(-short.sum() // together), add_tokens, output)
+  if size > _SHORT:
+    output = jax.lax.fori_loop(0, tiles.sum(), add_tile, output)
+  return output.astype(dtype)
+
+
+def _attend(
+  queries: jax.Array, pool: jax.Array, tables: jax.Array, positions: jax.Array
+) -> jax.Array:
+  """`[B, T]` queries over the pages in B tables, each up to its own position."""
+  (_, kv_heads, _, page, dim), (batch, _, heads, _) = pool.shape, queries.shape
+  pages = max(1, (128 if jax.default_backend() == "cpu" else 512) // page)
+  block, queries = pages * page, attention.folded(queries, kv_heads)
+  last = positions.repeat(heads // kv_heads, 1)[:, None, :, None]
+
+  def add(i: Any, so_far: Softmax) -> Softmax:
+    chosen = tables.take(i * pages + jnp.arange(pages), 1, mode="clip")
+    at = 2 * (chosen[:, None] * kv_heads + jnp.arange(kv_heads)[:, None])
+    read = (pool.reshape(-1, page, dim).take(at + x, 0, mode="clip") for x in (0, 1))
+    keys, values = (attention.loaded(x).reshape(batch, -1, block, dim) for x in read)
+    return so_far.add(queries, keys, values, i * block + jnp.arange(block) <= last)
+
+  total = jax.lax.fori_loop(0, last.max() // block + 1, add, Softmax.empty(queries))
+  return attention.unfolded(total.result()[0], heads)

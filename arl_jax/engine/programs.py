@@ -1,0 +1,96 @@
+"""A policy's compiled engine, which serves any number of sessions."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from arl_jax import sharding
+from arl_jax.engine import kernels, paged
+from arl_jax.engine.paged import Ragged
+from arl_jax.engine.placement import Placement
+from arl_jax.engine.sizes import ModelSizes, Sizes
+from arl_jax.engine.tick import Choose, Tick
+from arl_jax.models import attention
+from arl_jax.models.interface import Params
+from arl_jax.sampling import vectors
+from arl_jax.sampling.policy import Policy
+
+
+class Weights(NamedTuple):
+  """One version of the policy, laid out for decoding, in buffers of its own."""
+
+  params: Params
+  version: int
+
+
+class Engine:
+  """The jitted programs. It holds neither weights nor a pool.
+
+  Attributes:
+    tick: `Tick` on every data shard, compiled for each budget. It donates the pool.
+    new_pool: Makes an empty pool.
+    bytes: What a session takes on each device: its weights and its pool.
+    warm: Whether every budget has been compiled.
+  """
+
+  def __init__(
+    self,
+    policy: Policy,
+    placement: Placement,
+    model: ModelSizes,
+    sizes: Sizes,
+    choose: Choose | None = None,
+  ):
+    self.policy, self.placement, self.sizes, self.warm = policy, placement, sizes, False
+    copy = model.weight_bytes // (policy.mesh.shape["fsdp"] if policy.gathers else 1)
+    self.bytes = copy + sizes.pages * sizes.page * model.token_bytes
+    pages = placement.shards * model.layers * sizes.pages
+    shape = pages, model.kv_heads, 2, sizes.page, model.head_dim
+    pool = placement.pool(model.kv_heads)
+    self.new_pool = jax.jit(
+      lambda: attention.stored(jnp.zeros(shape, policy.dtype)), out_shardings=pool
+    )
+    split = shape[1] // pool.shard_shape(shape)[1]
+    heads = model.heads // split, model.kv_heads // split, model.head_dim
+    self._paged = kernels.checked(policy.kernel.name, *heads)
+    attend = placement.each_head(self._attend, model.kv_heads)
+    tick = placement.each_shard(Tick(policy, model.layers, attend, choose))
+    self.tick: Any = jax.jit(
+      lambda *x: tick(*x), donate_argnums=1, out_shardings=(pool, placement.outputs())
+    )
+    self._copy, self._lay_out = jax.jit(self._copied), jax.jit(policy.for_decoding)
+    self._see = jax.jit(self._seen, out_shardings=placement.everywhere)
+
+  def weights(self, params: Params, version: int) -> Weights:
+    """A copy of the weights, which an update that donates them leaves alone.
+
+    All hosts must call this together.
+    """
+    own = jax.tree.map(self.placement.own, self._copy(params))
+    return Weights(self._lay_out(own), version)
+
+  def see(self, weights: Weights, pixels: np.ndarray) -> np.ndarray:
+    """The `[positions, width]` embeddings of images, from `[positions, bytes]`."""
+    images = pixels.reshape(-1, vectors.positions(self.policy) * pixels.shape[1])
+    return np.concatenate([self._see(weights.params, x) for x in images])
+
+  def _copied(self, params: Params) -> Params:
+    policy, mesh = self.policy, self.policy.mesh
+    params = jax.tree.map(jnp.copy, policy.cast(params))
+    places = sharding.of_tree(mesh, params["model"], policy.model.axes(params["model"]))
+    model = jax.lax.with_sharding_constraint(params["model"], places)
+    return policy.replicated(sharding.constrain(mesh, params) | {"model": model})
+
+  def _seen(self, params: Params, pixels: jax.Array) -> jax.Array:
+    side = self.policy.image_size
+    image = pixels[: 3 * side**2].reshape(1, side, side, 3)
+    with self.policy.precision():
+      return self.policy.model.see(params["model"], image)[0].astype(jnp.float32)
+
+  def _attend(
+    self, queries: jax.Array, keys: jax.Array, values: Any, pool: Any, ragged: Ragged
+  ) -> tuple[jax.Array, jax.Array]:
+    pool = paged.write(pool, keys, values, ragged)
+    return self._paged(queries, pool, ragged), pool

@@ -1,0 +1,131 @@
+"""Runs an engine with one version of the weights: sequences in, and replies out."""
+
+import collections
+import dataclasses
+import itertools
+from typing import Any
+
+import jax
+import numpy as np
+
+from arl_jax.engine import batches, pages
+from arl_jax.engine.programs import Engine, Weights
+from arl_jax.engine.scheduler import Plan, Scheduler
+from arl_jax.engine.sequence import UNSTARTED, Reply, Request, Sequence, observed
+from arl_jax.engine.tick import WINDOW, Written
+from arl_jax.sampling import vectors
+from arl_jax.sampling.actions import Phase, Progress
+
+
+def utilization(usage: collections.Counter[str]) -> dict[str, float]:
+  """The metrics of a `Session.usage`, or of a sum of them."""
+  return {
+    "token_utilization": usage["tokens"] / max(usage["slots"], 1),
+    "cache_utilization": usage["cached"] / max(usage["allocated"], 1),
+    "recomputed_tokens": usage["recomputed"],
+  }
+
+
+class Session:
+  """Open sequences, with the pool that caches them. The pool is freed with the session.
+
+  Attributes:
+    schedulers: One for each data shard.
+    usage: Counts of tokens and slots, for `utilization`.
+  """
+
+  def __init__(self, engine: Engine, weights: Weights):
+    self._engine, self._weights, self._pool = engine, weights, None
+    self.schedulers = [Scheduler(engine.sizes) for _ in range(engine.placement.shards)]
+    self.usage: collections.Counter[str] = collections.Counter()
+
+  def emptiest(self) -> int:
+    """The data shard with the fewest sequences."""
+    return int(np.argmin([len(x.sequences) for x in self.schedulers]))
+
+  def open(self, limit: int, shard: int = 0) -> Sequence:
+    """An empty sequence. Only sequences on one shard can share a prompt's pages."""
+    self.schedulers[shard].sequences.append(sequence := Sequence(shard, limit))
+    return sequence
+
+  def close(self, sequence: Sequence) -> None:
+    """Frees a sequence's pages. Its tokens can still be read."""
+    self.schedulers[sequence.shard].close(sequence)
+
+  def ask(self, sequence: Sequence, request: Request) -> None:
+    """Appends an observation, to which some later `step` gives the reply."""
+    engine, start = self._engine, len(sequence.ids)
+    tokens: Any = observed(engine.policy, request)
+    if request.pixels is not None:
+      places = np.flatnonzero(vectors.is_vector(tokens.source))
+      tokens.vector[places] = engine.see(self._weights, request.pixels)
+      sequence.vectors |= {start + int(i): tokens.vector[i] for i in places}
+    if not start:  # Ids do not say what an image shows, so sharing stops at one.
+      text = itertools.takewhile(lambda token: token >= 0, request.observation)
+      sequence.names = pages.names([*text], engine.sizes.page)
+    sequence.write(tokens)
+    sequence.request, sequence.progress = request, UNSTARTED
+    sequence.asked_at, sequence.reply_at = start, len(sequence.ids)
+
+  def step(self) -> dict[Sequence, Reply] | None:
+    """Runs a few ticks, and returns the replies that ended; `None` if nothing can run.
+
+    Sequences may be waiting for pages even then, until others go on or are closed.
+    """
+    engine, schedulers = self._engine, self.schedulers
+    budget = max(x.budget() for x in schedulers)
+    plans = [x.plan(budget) for x in schedulers]
+    if not any(plans):
+      return None
+    ticks, batch = WINDOW, self._blank(budget)
+    for scheduler, plan in zip(schedulers, plans, strict=True):
+      ticks = scheduler.run_ahead(plan, ticks)
+    for shard, plan in enumerate(plans):
+      batches.fill(batch, shard, plan, engine.sizes.longest)
+      batch.ticks[shard] = ticks * bool(plan)
+    batch.version[:] = self._weights.version
+    written, replies = jax.device_get(self._run(batch)), {}
+    for shard, plan in enumerate(plans):
+      replies |= self._record(written, shard, plan)
+      done, scheduler = int(written.ticks[shard]), schedulers[shard]
+      self.usage["cached"] += done * scheduler.in_use()
+      self.usage["allocated"] += done * scheduler.pages.held * engine.sizes.page
+    self.usage["slots"] += int(written.ticks.sum()) * budget
+    return replies
+
+  def _blank(self, budget: int) -> Any:
+    engine = self._engine
+    return batches.blank(engine.policy, engine.sizes, len(self.schedulers), budget)
+
+  def _run(self, batch: Any) -> Written:
+    engine = self._engine
+    if self._pool is None:
+      self._pool = engine.new_pool()
+    # All sizes are compiled at the start, so that no later step stops to compile.
+    first = [] if engine.warm else map(self._blank, engine.sizes.budgets)
+    for inputs in map(engine.placement.inputs, [*first, batch]):
+      self._pool, written = engine.tick(self._weights.params, self._pool, inputs)
+    engine.warm = True
+    return written
+
+  def _record(self, written: Any, shard: int, plan: Plan) -> dict[Sequence, Reply]:
+    """Copies one shard's results into its sequences."""
+    policy, replies = self._engine.policy, {}
+    leaves, tree = jax.tree.flatten(written.buffer.tokens)
+    first = shard * len(written.read) // len(self.schedulers)
+    for row, sequence in enumerate(plan, first):
+      read, count = int(written.read[row]), written.buffer.length[row]
+      new = max(read - sequence.seen, 0)
+      self.usage.update(tokens=new, recomputed=read - sequence.read - new)
+      sequence.read, sequence.seen = read, sequence.seen + new
+      if read < self.schedulers[shard].goal(sequence):
+        continue
+      tokens = tree.unflatten([x[row, :count] for x in leaves])
+      if policy.reads_vectors:
+        tokens = dataclasses.replace(tokens, **vectors.blank(policy, (count,), np))
+      sequence.write(tokens)
+      sequence.progress = Progress(*(x[row] for x in written.progress))
+      if sequence.progress.phase == Phase.DONE:
+        cut, bootstrap = bool(written.cut[row]), float(written.bootstrap[row])
+        replies[sequence] = sequence.finish(cut, bootstrap)
+    return replies

@@ -1,0 +1,119 @@
+"""How large the engine's pages, pool and ticks are, for a model on this platform."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from arl_jax import sharding
+from arl_jax.errors import UsageError
+from arl_jax.sampling.policy import Policy
+
+_SMALLEST_CPU_POOL = 2**26  # In bytes.
+# On a CPU, a tick of fewer multiplications is bound by overheads, whatever its size.
+_SMALLEST_CPU_TICK = 2**28
+
+
+class ModelSizes(NamedTuple):
+  """A model's sizes. Bytes are in the compute dtype, on one device of `mesh.tensor`."""
+
+  layers: int
+  heads: int
+  kv_heads: int
+  head_dim: int
+  weights: int
+  weight_bytes: int
+  token_bytes: int
+
+
+class Sizes(NamedTuple):
+  """The fixed shapes of one data shard's engine.
+
+  Attributes:
+    page: The tokens in a page.
+    pages: The pages in the pool.
+    longest: The most tokens that the cache holds of one sequence.
+    rows: The most sequences in a tick.
+    budgets: The token slots of each compiled tick, from the smallest.
+  """
+
+  page: int
+  pages: int
+  longest: int
+  rows: int
+  budgets: tuple[int, ...]
+
+  def pages_for(self, tokens: int) -> int:
+    """The pages that hold so many tokens."""
+    return -(-tokens // self.page)
+
+
+def bucket(size: int, smallest: int = 128) -> int:
+  """The power of two that holds so much.
+
+  >>> bucket(3), bucket(128), bucket(129), bucket(3, 1)
+  (128, 128, 256, 4)
+  """
+  return max(smallest, 1 << max(size - 1, 0).bit_length())
+
+
+def of(policy: Policy) -> ModelSizes:
+  """The sizes of a policy's model, from shapes alone."""
+  model, one = policy.model, jax.ShapeDtypeStruct((1, 1), jnp.int32)
+  params = jax.eval_shape(model.init, jax.eval_shape(jax.random.key, 0))
+
+  def attend(queries: jax.Array, keys: jax.Array, *_: Any) -> Any:
+    return queries, (queries[0, 0], keys[0, 0])
+
+  _, (queries, keys) = jax.eval_shape(
+    lambda params, x: model.hidden(params, x, x, attend, None), params, one
+  )
+  (layers, heads, dim), kv_heads = queries.shape, keys.shape[1]
+  size, split = jnp.dtype(policy.dtype).itemsize, sharding.shards(policy.mesh, "heads")
+  weights = sum(x.size for x in jax.tree.leaves(params))
+  token = (
+    2 * layers * dim * size * (kv_heads if kv_heads % split else kv_heads // split)
+  )
+  return ModelSizes(
+    layers, heads, kv_heads, dim, weights, weights * size // split, token
+  )
+
+
+def choose(
+  model: ModelSizes,
+  sequences: int,
+  context: int,
+  overrun: int = 0,
+  cache_tokens: int = 0,
+  memory: int | None = None,
+) -> Sizes:
+  """The sizes for one data shard. They depend on nothing that varies between runs.
+
+  Args:
+    model: The model's sizes.
+    sequences: The most sequences that are live at once.
+    context: The most tokens in a sequence that may still sample.
+    overrun: How far a last observation may go past that, to be read for a critic.
+    cache_tokens: The pool's size; 0 for what fits and the sequences can use.
+    memory: The bytes that an accelerator has for the pool. With `None`, the pool
+      takes twice the weights' bytes, which the update will need anyway.
+  """
+  if 0 < cache_tokens < context:
+    raise UsageError(
+      f"A context of {context:,} tokens does not fit into a KV cache of "
+      f"{cache_tokens:,}. Raise --rollout.cache_tokens, or lower --rollout.context."
+    )
+  on_cpu = jax.default_backend() == "cpu"
+  page, most_rows, largest = (16, 64, 128) if on_cpu else (64, 256, 2048)
+  room = max(2 * model.weight_bytes, _SMALLEST_CPU_POOL) if memory is None else memory
+  each = math.ceil((context + overrun) / page)
+  tokens = cache_tokens or max(room // model.token_bytes, context + overrun)
+  pages = min(math.ceil(tokens / page), sequences * each)
+
+  # A tick for prefilling, and ever smaller ones for as long as they are cheaper.
+  rows = min(bucket(sequences, 1), most_rows)
+  least = bucket(_SMALLEST_CPU_TICK // model.weights, 4) if on_cpu else 64
+  smaller = {max(rows >> i, least) for i in range(rows.bit_length())}
+  budgets = *sorted(x for x in smaller if x < largest), largest
+  return Sizes(page, pages, min(each, pages) * page, rows, budgets)
