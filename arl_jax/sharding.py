@@ -64,6 +64,11 @@ def named(mesh: Mesh, shape: Sequence[int] = (), axes: Axes = ()) -> NamedShardi
   return NamedSharding(mesh, PartitionSpec(*spec))
 
 
+def gathered(axes: Axes) -> Axes:
+  """A weight's axes once it is gathered over `fsdp`."""
+  return [None if axis == "embed" else axis for axis in axes]
+
+
 def of_tree(mesh: Mesh, arrays: Any, axes: Any) -> Any:
   """The sharding of each array, given a matching tree of tuples of axis names."""
   return jax.tree.map(lambda x, names: named(mesh, x.shape, names), arrays, axes)

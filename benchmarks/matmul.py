@@ -1,4 +1,4 @@
-"""Measures the machine's matrix-multiply rate, as FLOPs a second for each dtype."""
+"""Measures the machine's matrix-multiply rate for each dtype, and its bandwidth."""
 
 import json
 import pathlib
@@ -22,9 +22,17 @@ def rate(dtype: str) -> float:
   return 8 * 2 * m * k * n / min(seconds)
 
 
+def bandwidth() -> float:
+  """Bytes a second, in reading a matrix that no cache holds."""
+  matrix, total = jnp.ones((2**17, 2**10)), jax.jit(lambda x: x.sum(1))
+  seconds = timeit.repeat(lambda: total(matrix).block_until_ready(), number=2, repeat=6)
+  return 2 * matrix.nbytes / min(seconds)
+
+
 def main(_: list[str]) -> None:
   """Writes the rates, the device's kind and the dtype that arl_jax picks for it."""
   result = {dtype: rate(dtype) for dtype in ("float32", "bfloat16")}
+  result["bandwidth"] = bandwidth()
   about = {"device": jax.devices()[0].device_kind, "dtype": machine.faster_dtype()}
   pathlib.Path(_OUT.value).write_text(json.dumps(result | about, indent=2) + "\n")
 

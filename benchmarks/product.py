@@ -17,23 +17,26 @@ import arl_jax
 from benchmarks import trainers, workloads
 
 _ROLLOUTS = flags.DEFINE_integer("rollouts", 2, "Rollouts to time on their own.")
-_CACHE = flags.DEFINE_string("cache", "", "The compilation cache; empty for none.")
 
 
-def _config(work: workloads.Workload, workdir: str) -> arl_jax.Config:
-  """The preset, with word counts that make the workload under this tokenizer."""
-  overrides: dict[str, Any] = {
+def overrides(workdir: str) -> dict[str, Any]:
+  """The settings that the benchmark's flags decide."""
+  return {
     "workdir": workdir,
     "model.name": trainers.MODEL.value,
     "model.dtype": trainers.DTYPE.value,
     "model.random_weights": trainers.RANDOM_WEIGHTS.value,
     "model.tokenizer": "builtin" if trainers.RANDOM_WEIGHTS.value else "",
-    "rollout.groups": work.groups,
-    "env.options.turns": work.turns,
     "train.steps": trainers.STEPS.value,
-    "train.compilation_cache": _CACHE.value,
+    "train.compilation_cache": trainers.CACHE.value,
   }
-  config = arl_jax.load_config(trainers.WORKLOAD.value, overrides)
+
+
+def _config(work: workloads.Workload, workdir: str) -> arl_jax.Config:
+  """The preset, with word counts that make the workload under this tokenizer."""
+  values = overrides(workdir)
+  values |= {"rollout.groups": work.groups, "env.options.turns": work.turns}
+  config = arl_jax.load_config(trainers.WORKLOAD.value, values)
   binding = arl_jax.build(config).play.binding
   framed = binding.observation_size + len(binding.chat.end_of_turn)
   missing = {
@@ -42,25 +45,30 @@ def _config(work: workloads.Workload, workdir: str) -> arl_jax.Config:
     "reply_words": work.observation_tokens - framed,
   }
   for name, count in missing.items():
-    overrides[f"env.options.{name}"] = config.env.options[name] + count
-  return arl_jax.load_config(trainers.WORKLOAD.value, overrides)
+    values[f"env.options.{name}"] = config.env.options[name] + count
+  return arl_jax.load_config(trainers.WORKLOAD.value, values)
 
 
-def _forward_flops(work: workloads.Workload, model: Any) -> dict[str, int]:
-  """Two FLOPs a weight for each token that needs it; attention's own apart."""
+def forward_flops(model: Any, tokens: Any, sampled: Any, pairs: Any) -> dict[str, int]:
+  """Two FLOPs a weight for each token that needs it, and attention's for each pair."""
   a = model.architecture
   layer = a.width * (2 * a.head_dim * (a.heads + a.kv_heads) + 3 * a.mlp_width)
+  return {
+    "weights": int(2 * (a.layers * layer * tokens + a.vocab_size * a.width * sampled)),
+    "attention": int(4 * a.layers * a.heads * a.head_dim * pairs),
+  }
+
+
+def _flops(work: workloads.Workload, model: Any) -> dict[str, int]:
   row, prompt = work.turns * work.turn_tokens, work.prompt_tokens
   tokens = work.groups * prompt + work.episodes * row
   sampled = work.episodes * work.turns * work.action_tokens
   pairs = work.groups * prompt**2 // 2 + work.episodes * row * (prompt + row // 2)
-  return {
-    "weights": 2 * (a.layers * layer * tokens + a.vocab_size * a.width * sampled),
-    "attention": 4 * a.layers * a.heads * a.head_dim * pairs,
-  }
+  return forward_flops(model, tokens, sampled, pairs)
 
 
-def _peak_memory_bytes() -> int:
+def peak_memory_bytes() -> int:
+  """The most memory that the accelerator has held, or else this process."""
   if stats := jax.devices()[0].memory_stats():
     return stats["peak_bytes_in_use"]
   return trainers.peak_resident_bytes()
@@ -74,7 +82,7 @@ def main(argv: list[str]) -> None:
     config = _config(work, workdir)
     state = arl_jax.train(config)
     log = pathlib.Path(workdir, "metrics.jsonl").read_text()
-  lines, peak = [json.loads(line) for line in log.splitlines()], _peak_memory_bytes()
+  lines, peak = [json.loads(line) for line in log.splitlines()], peak_memory_bytes()
 
   # A step is one program, so its rollout is timed as a second one.
   learner, rollout_seconds = arl_jax.build(config), []
@@ -92,7 +100,7 @@ def main(argv: list[str]) -> None:
     # Each episode also ends in a forced stop token, which the model never reads.
     "context_tokens": lines[-1]["context_tokens"] - work.episodes,
     "logprob_gap": max(line["logprob_gap"] for line in lines),
-    "flops": _forward_flops(work, learner.play.policy.model),
+    "flops": _flops(work, learner.play.policy.model),
     "versions": {"jax": importlib.metadata.version("jax")},
   }
   trainers.write(result)

@@ -1,6 +1,7 @@
 """Times a training step of arl_jax and of its peers, on the same work, one at a time.
 
-  python -m benchmarks.speed --out=runs/speed --trl_python=.venv-trl/bin/python
+  python -m benchmarks.speed --out=runs/speed --trl_python=.venv-trl/bin/python \\
+    --questions=gsm8k/train.jsonl
 
 Each measurement is a process of its own, and leaves a JSON file and a log in --out.
 One that is there, with the same flags, is not taken again.
@@ -19,13 +20,18 @@ from absl import app, flags
 from benchmarks import workloads
 
 _OUT = flags.DEFINE_string("out", None, "A folder for the results.", required=True)
-_WORKLOADS = flags.DEFINE_list("workloads", list(workloads.WORKLOADS), "Which to run.")
+_ALL = [*workloads.UNEVEN, *workloads.WORKLOADS]
+_WORKLOADS = flags.DEFINE_list("workloads", _ALL, "Which to run.")
+_QUESTIONS = flags.DEFINE_string("questions", None, "GSM8K's train.jsonl, for answers.")
 _TRL = flags.DEFINE_string("trl_python", None, "A Python that has TRL.")
 _TUNIX = flags.DEFINE_string("tunix_python", None, "A Python that has Tunix.")
 _TRIMMED = flags.DEFINE_bool(
   "trimmed", False, "Also run TRL patched to compute logits for sampled tokens only."
 )
-_STEPS = flags.DEFINE_integer("steps", 3, "Steps; the first is not timed.", 2)
+_STEPS = flags.DEFINE_integer("steps", 4, "Steps; the first is not timed.", 2)
+_PEER_STEPS = flags.DEFINE_integer(
+  "peer_steps", None, "Steps of TRL on answers and agent. A single one is timed.", 1
+)
 _GROWTH = flags.DEFINE_bool("growth", False, "Also time 10 x the episodes and turns.")
 _RANDOM_MODEL = flags.DEFINE_enum(
   "random_model",
@@ -74,7 +80,7 @@ def _model_flags() -> list[str]:
 
 
 def _steady(seconds: list[float]) -> float:
-  return statistics.median(seconds[1:])
+  return statistics.median(seconds[1:] or seconds)
 
 
 def _peers() -> dict[str, list[str]]:
@@ -102,7 +108,7 @@ def _compare(name: str, common: list[str], dtype: str) -> list[str]:
   rate = _PEAK.value * 1e12 if _PEAK.value else rate
   ours = _measure(f"{name}.arl_jax", *product, steps, cold=cache)
   warm = ""
-  if name == _WORKLOADS.value[0]:
+  if name == "speed_short":
     again = _measure(f"{name}.warm", *product, "--steps=1", "--rollouts=0")
     extra = again["step_seconds"][0] - _steady(ours["step_seconds"])
     warm = f" From the compilation cache, its first step takes {extra:.0f} s extra."
@@ -135,6 +141,67 @@ def _compare(name: str, common: list[str], dtype: str) -> list[str]:
   ]
 
 
+def _compare_uneven(name: str, common: list[str], dtype: str) -> list[str]:
+  """A table for `answers` or `agent`, in seconds for 1,000 sampled tokens."""
+  common = [
+    *common,
+    f"--workload={name}",
+    f"--size={_GROUPS.value or workloads.GROUPS}",
+  ]
+  if name == "answers":
+    common.append(f"--questions={pathlib.Path(_QUESTIONS.value or '').absolute()}")
+  machine = _measure(f"{name}.matmul", sys.executable, "matmul")
+  rate = _PEAK.value * 1e12 if _PEAK.value else machine[dtype]
+  ours = _measure(
+    f"{name}.arl_jax", sys.executable, "uneven", *common, f"--steps={_STEPS.value}"
+  )
+  rollouts = [
+    max(x["flops"] / rate, x["bytes"] / machine["bandwidth"]) for x in ours["work"]
+  ]
+  steps = [
+    x + 3 * y["flops"] / rate for x, y in zip(rollouts, ours["work"], strict=True)
+  ]
+  limit = {"step_seconds": steps, "rollout_seconds": rollouts, "peak_memory_bytes": 0}
+  results = {"arl_jax": ours, "the limit": ours | limit}
+  common += [
+    f"--steps={_PEER_STEPS.value or _STEPS.value}",
+    f"--framing={ours['framing']}",
+  ]
+  for kind in ("generate", "cached" if name == "agent" else "continuous") * bool(
+    _TRL.value
+  ):
+    command = str(_TRL.value), "trl_uneven", f"--rollout={kind}", *common
+    results[f"TRL, {kind}"] = result = _measure(f"{name}.trl_{kind}", *command)
+    for count in ("sampled_tokens", "context_tokens") * (name == "agent"):
+      if result[count][0] != ours[count][0]:
+        sys.exit(f"TRL had {result[count][0]} {count}, and arl_jax {ours[count][0]}.")
+
+  def each(result: Result, part: str) -> list[float]:
+    both = zip(result[f"{part}_seconds"], result["sampled_tokens"], strict=True)
+    return [1000 * seconds / tokens for seconds, tokens in both]
+
+  lines = [
+    f"\n| {name} | step s | range | rollout | update | peak GB | ratio |",
+    "|---|---|---|---|---|---|---|",
+  ]
+  for label, result in results.items():
+    timed, rollout = each(result, "step"), _steady(each(result, "rollout"))
+    whole, timed = _steady(timed), timed[1:] or timed
+    lines.append(
+      f"| {label} | {whole:.3g} | {min(timed):.3g} to {max(timed):.3g} | "
+      f"{rollout:.3g} | {whole - rollout:.3g} | "
+      f"{result['peak_memory_bytes'] / 1e9:.1f} | "
+      f"{whole / _steady(each(ours, 'step')):.2f} |"
+    )
+  shares = [f"{x} {_steady(ours[x]):.2f}" for x in ours if x.endswith("utilization")]
+  return [
+    *lines,
+    f"\nSeconds are for 1,000 sampled tokens, at {rate / 1e9:.0f} GFLOP/s and "
+    f"{machine['bandwidth'] / 1e9:.0f} GB/s. arl_jax has "
+    f"{', '.join(shares)}, and logprob_gap at most {max(ours['logprob_gap']):.1g}.",
+  ]
+
+
 def _growth(common: list[str]) -> list[str]:
   """A table of how the step's time and memory grow with the work."""
   lines = ["\n| groups x turns | step s | time, ratio | FLOPs, ratio | peak GB |"]
@@ -161,10 +228,10 @@ def _growth(common: list[str]) -> list[str]:
 
 def main(argv: list[str]) -> None:
   """Takes the measurements, and prints them as Markdown tables."""
-  if len(argv) > 1 or not set(_WORKLOADS.value) <= set(workloads.WORKLOADS):
-    raise app.UsageError(
-      f"Give only flags; the workloads are {list(workloads.WORKLOADS)}."
-    )
+  if len(argv) > 1 or not set(_WORKLOADS.value) <= set(_ALL):
+    raise app.UsageError(f"Give only flags; the workloads are {_ALL}.")
+  if "answers" in _WORKLOADS.value and not _QUESTIONS.value:
+    raise app.UsageError("answers needs GSM8K's train.jsonl, in --questions.")
   pathlib.Path(_OUT.value).mkdir(parents=True, exist_ok=True)
   machine = _measure("matmul", sys.executable, "matmul")
   dtype = _DTYPE.value or machine["dtype"]
@@ -174,7 +241,8 @@ def main(argv: list[str]) -> None:
   )
   common = [f"--dtype={dtype}", *_model_flags()]
   for name in _WORKLOADS.value:
-    print("\n".join(_compare(name, common, dtype)), flush=True)
+    compare = _compare_uneven if name in workloads.UNEVEN else _compare
+    print("\n".join(compare(name, common, dtype)), flush=True)
   if _GROWTH.value:
     print("\n".join(_growth(common)))
 

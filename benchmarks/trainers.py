@@ -3,7 +3,7 @@
 A result holds `step_seconds` and `rollout_seconds` (an entry a step, the first
 included), `peak_memory_bytes` (the accelerator's, or else resident memory),
 `sampled_tokens` and `context_tokens` (in one step; the context is every token of every
-episode), and `versions`.
+episode), and `versions`. In an uneven workload, the counts too have an entry a step.
 """
 
 import dataclasses
@@ -18,7 +18,10 @@ from absl import app, flags
 from benchmarks import workloads
 
 WORKLOAD = flags.DEFINE_enum(
-  "workload", "speed_short", list(workloads.WORKLOADS), "The work in a step."
+  "workload",
+  "speed_short",
+  [*workloads.WORKLOADS, *workloads.UNEVEN],
+  "The work in a step.",
 )
 _SIZE = flags.DEFINE_list("size", None, "Groups and turns, in place of the workload's.")
 MODEL = flags.DEFINE_string(
@@ -27,16 +30,29 @@ MODEL = flags.DEFINE_string(
 RANDOM_WEIGHTS = flags.DEFINE_bool("random_weights", False, "Read only config.json.")
 DTYPE = flags.DEFINE_enum("dtype", "float32", ["float32", "bfloat16"], "For compute.")
 STEPS = flags.DEFINE_integer("steps", 3, "Steps to run.", lower_bound=1)
+QUESTIONS = flags.DEFINE_string("questions", None, "GSM8K's train.jsonl, for answers.")
+CACHE = flags.DEFINE_string("cache", "", "JAX's compilation cache; empty for none.")
 _OUT = flags.DEFINE_string("out", None, "The JSON file to write.", required=True)
 
 
 def workload(argv: list[str]) -> workloads.Workload:
   """The workload that the flags name."""
-  if len(argv) > 1:
-    raise app.UsageError(f"Unexpected arguments: {argv[1:]}.")
+  if len(argv) > 1 or WORKLOAD.value in workloads.UNEVEN:
+    raise app.UsageError(
+      f"Give only flags, and a --workload of {[*workloads.WORKLOADS]}."
+    )
   named = workloads.WORKLOADS[WORKLOAD.value]
   groups, turns = map(int, _SIZE.value or (named.groups, named.turns))
   return dataclasses.replace(named, groups=groups, turns=turns)
+
+
+def uneven_workload(argv: list[str]) -> tuple[str, int]:
+  """The name of the uneven workload that the flags name, and its groups."""
+  if len(argv) > 1 or WORKLOAD.value not in workloads.UNEVEN:
+    raise app.UsageError(f"Give only flags, and a --workload of {workloads.UNEVEN}.")
+  if WORKLOAD.value == "answers" and not QUESTIONS.value:
+    raise app.UsageError("answers needs GSM8K's train.jsonl, in --questions.")
+  return WORKLOAD.value, int(_SIZE.value[0]) if _SIZE.value else workloads.GROUPS
 
 
 def peak_resident_bytes() -> int:

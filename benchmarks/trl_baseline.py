@@ -20,12 +20,13 @@ from absl import app, flags
 
 from benchmarks import trainers, workloads
 
-_ROLLOUT = flags.DEFINE_enum(
+ROLLOUT = flags.DEFINE_enum(
   "rollout",
   "generate",
-  ["generate", "cached"],
+  ["generate", "cached", "continuous"],
   "generate: `model.generate` on the whole transcript each turn. cached: compute each "
-  "group's prompt once and keep the cache across turns.",
+  "group's prompt once and keep the cache across turns. continuous: transformers' "
+  "continuous batching, for `answers`.",
 )
 _MICRO_BATCH = flags.DEFINE_integer(
   "micro_batch",
@@ -44,6 +45,16 @@ _TRIM_HEAD = flags.DEFINE_bool(
 _CPU_MICRO_BATCH_TOKENS = 1024
 _CUDA_MICRO_BATCH_TOKENS = 16384
 
+PLAIN_SAMPLING = {
+  "do_sample": True,
+  "temperature": 1.0,
+  "top_k": 0,
+  "top_p": 1.0,
+  "repetition_penalty": 1.0,
+  "eos_token_id": None,
+  "use_cache": True,
+}
+
 # Takes a model, `[groups, prompt_tokens]` prompts, `[turns, episodes,
 # observation_tokens]` observations and the length of an action. Returns the actions
 # and their log-probabilities, both `[turns, episodes, action_tokens]`.
@@ -52,7 +63,7 @@ Sampler = Callable[
 ]
 
 
-def _now() -> float:
+def now() -> float:
   """Returns the time once the device has finished its queued work."""
   if torch.cuda.is_available():
     torch.cuda.synchronize()
@@ -62,6 +73,13 @@ def _now() -> float:
 def _log_probs(logits: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
   """Returns the log-probabilities of `[...]` tokens under `[..., V]` logits."""
   return logits.float().log_softmax(-1).gather(-1, tokens[..., None])[..., 0]
+
+
+def draw(probs: torch.Tensor) -> torch.Tensor:
+  """`[rows, 1]` ids by one draw a row; `torch.multinomial` makes one for each entry."""
+  cumulative = probs.cumsum(-1)
+  total = cumulative[:, -1:]
+  return torch.searchsorted(cumulative, total * (1 - torch.rand_like(total)))
 
 
 def sample_with_generate(
@@ -79,13 +97,7 @@ def sample_with_generate(
       tokens,
       attention_mask=torch.ones_like(tokens),
       max_new_tokens=action_tokens,
-      do_sample=True,
-      temperature=1.0,
-      top_k=0,
-      top_p=1.0,
-      repetition_penalty=1.0,
-      eos_token_id=None,
-      use_cache=True,
+      **PLAIN_SAMPLING,
       output_logits=True,
       return_dict_in_generate=True,
     )
@@ -115,10 +127,7 @@ def sample_with_cache(
     for i in range(action_tokens):
       output = model(unread, cache=cache, use_cache=True, logits_to_keep=1)
       probs = output.logits[:, -1].float().softmax(-1)
-      # One draw a row; `torch.multinomial` makes one for each vocabulary entry.
-      cumulative = probs.cumsum(-1)
-      total = cumulative[:, -1:]
-      unread = torch.searchsorted(cumulative, total * (1 - torch.rand_like(total)))
+      unread = draw(probs)
       actions[turn, :, i] = unread[:, 0]
       log_probs[turn, :, i] = probs.gather(-1, unread)[:, 0].log()
   return actions, log_probs
@@ -145,7 +154,7 @@ class Rollout:
     work, model = self._workload, trainer.model
     if len(prompts) != work.episodes:
       raise ValueError(f"TRL asked for {len(prompts)} episodes, not {work.episodes}.")
-    start = _now()
+    start = now()
 
     def random_tokens(*shape: int) -> torch.Tensor:
       return torch.randint(model.config.vocab_size, shape, device=model.device)
@@ -174,7 +183,7 @@ class Rollout:
     }
     self.sampled_tokens = actions.numel()
     self.context_tokens = prompt_ids.numel() + completion_ids.numel()
-    self.seconds.append(_now() - start)
+    self.seconds.append(now() - start)
     return result
 
 
@@ -218,10 +227,10 @@ class StepTimer(transformers.TrainerCallback):
     self._start = 0.0
 
   def on_step_begin(self, *unused_args: Any, **unused_kwargs: Any) -> None:
-    self._start = _now()
+    self._start = now()
 
   def on_step_end(self, *unused_args: Any, **unused_kwargs: Any) -> None:
-    self.seconds.append(_now() - self._start)
+    self.seconds.append(now() - self._start)
 
 
 def load_model(name: str, *, random_weights: bool) -> torch.nn.Module:
@@ -241,12 +250,14 @@ def _placeholder_tokenizer() -> transformers.PreTrainedTokenizerBase:
   )
 
 
-def _default_micro_batch(workload: workloads.Workload) -> int:
-  """Returns the largest divisor of the batch within the device's token budget."""
+def _micro_batch(episodes: int, longest: int) -> int:
+  """The flag, or the largest divisor of the batch within the device's token budget."""
+  if _MICRO_BATCH.value and episodes % _MICRO_BATCH.value:
+    raise app.UsageError(f"--micro_batch must divide {episodes} episodes.")
   cuda = torch.cuda.is_available()
   budget = _CUDA_MICRO_BATCH_TOKENS if cuda else _CPU_MICRO_BATCH_TOKENS
-  rows = range(1, budget // workload.episode_tokens + 1)
-  return max((n for n in rows if workload.episodes % n == 0), default=1)
+  rows = range(1, budget // longest + 1)
+  return _MICRO_BATCH.value or max((n for n in rows if episodes % n == 0), default=1)
 
 
 def _peak_memory_bytes() -> int:
@@ -255,73 +266,63 @@ def _peak_memory_bytes() -> int:
   return trainers.peak_resident_bytes()
 
 
-def run(
-  model: torch.nn.Module,
-  workload: workloads.Workload,
-  sampler: Sampler,
-  *,
-  dtype: str,
-  steps: int,
-  micro_batch: int,
-  trim_head: bool,
+def train(
+  trainer_class: Any, prompts: list[Any], longest: int, settings: Any, **parts: Any
 ) -> dict[str, Any]:
-  """Trains `model` in place and returns the measurements.
+  """Trains the model that the flags name, and returns the times and the memory.
 
   Args:
-    model: A float32 causal language model.
-    workload: The work in a step.
-    sampler: Plays the episodes.
-    dtype: The compute dtype, "float32" or "bfloat16".
-    steps: Optimizer steps to run.
-    micro_batch: Episodes in each backward pass; it must divide the batch.
-    trim_head: Whether to compute the update's logits for sampled tokens only.
+    trainer_class: `GRPOTrainer` or a subclass.
+    prompts: One for each group, in every step.
+    longest: About the most tokens in an episode.
+    settings: More arguments for `GRPOConfig`.
+    **parts: More arguments for the trainer.
   """
+  if torch.cuda.device_count() > 1:
+    raise app.UsageError("Choose one GPU with CUDA_VISIBLE_DEVICES.")
+  # TRL otherwise reports each trainer to the Hugging Face Hub.
+  huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY = True
+  size, steps, timer = workloads.GROUP_SIZE, trainers.STEPS.value, StepTimer()
+  micro_batch = _micro_batch(size * len(prompts), longest)
+  model = load_model(trainers.MODEL.value, random_weights=trainers.RANDOM_WEIGHTS.value)
 
   def reward(completions: list[str], **unused_kwargs: Any) -> list[float]:
-    return [float(i % workload.group_size) for i in range(len(completions))]
+    return [float(i % size) for i in range(len(completions))]
 
-  rollout, timer = Rollout(workload, sampler), StepTimer()
   with tempfile.TemporaryDirectory() as folder:
     config = trl.GRPOConfig(
       output_dir=folder,
       max_steps=steps,
-      num_generations=workload.group_size,
+      num_generations=size,
       per_device_train_batch_size=micro_batch,
       # With one rollout for each optimizer step, TRL computes no old log-probabilities.
-      gradient_accumulation_steps=workload.episodes // micro_batch,
+      gradient_accumulation_steps=size * len(prompts) // micro_batch,
       num_iterations=1,
       beta=0.0,
-      max_completion_length=workload.turns * workload.turn_tokens,
+      **settings,
       # The default pads prompts and completions each to a multiple of 128.
       pad_to_multiple_of=None,
       activation_checkpointing=False,
       optim="adamw_torch_fused",
       lr_scheduler_type="constant",
-      bf16=dtype == "bfloat16",
+      bf16=trainers.DTYPE.value == "bfloat16",
       use_cpu=not torch.cuda.is_available(),
       save_strategy="no",
       logging_strategy="no",
       report_to="none",
       disable_tqdm=True,
     )
-    trainer_class = TrimmedHeadTrainer if trim_head else trl.GRPOTrainer
     trainer_class(
       model=model,
       args=config,
       reward_funcs=reward,
-      rollout_func=rollout,
-      train_dataset=datasets.Dataset.from_dict(
-        {"prompt": [""] * (workload.groups * steps)}
-      ),
-      processing_class=_placeholder_tokenizer(),
+      train_dataset=datasets.Dataset.from_dict({"prompt": prompts * steps}),
       callbacks=[timer],
+      **{"processing_class": _placeholder_tokenizer()} | parts,
     ).train()
   return {
     "step_seconds": timer.seconds,
-    "rollout_seconds": rollout.seconds,
     "peak_memory_bytes": _peak_memory_bytes(),
-    "sampled_tokens": rollout.sampled_tokens,
-    "context_tokens": rollout.context_tokens,
     "versions": {
       name: importlib.metadata.version(name)
       for name in ("trl", "transformers", "torch")
@@ -331,24 +332,20 @@ def run(
 
 def main(argv: list[str]) -> None:
   """Runs the workload that the flags name and writes the result."""
-  if torch.cuda.device_count() > 1:
-    raise app.UsageError("Choose one GPU with CUDA_VISIBLE_DEVICES.")
-  workload = trainers.workload(argv)
-  micro_batch = _MICRO_BATCH.value or _default_micro_batch(workload)
-  if workload.episodes % micro_batch:
-    raise app.UsageError(f"--micro_batch must divide {workload.episodes} episodes.")
-  # TRL otherwise reports each trainer to the Hugging Face Hub.
-  huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY = True
-  result = run(
-    load_model(trainers.MODEL.value, random_weights=trainers.RANDOM_WEIGHTS.value),
-    workload,
-    sample_with_cache if _ROLLOUT.value == "cached" else sample_with_generate,
-    dtype=trainers.DTYPE.value,
-    steps=trainers.STEPS.value,
-    micro_batch=micro_batch,
-    trim_head=_TRIM_HEAD.value,
+  work = trainers.workload(argv)
+  samplers = {"generate": sample_with_generate, "cached": sample_with_cache}
+  if ROLLOUT.value not in samplers:
+    raise app.UsageError(f"This workload has no --rollout={ROLLOUT.value}.")
+  rollout = Rollout(work, samplers[ROLLOUT.value])
+  result = train(
+    TrimmedHeadTrainer if _TRIM_HEAD.value else trl.GRPOTrainer,
+    [""] * work.groups,
+    work.episode_tokens,
+    {"max_completion_length": work.turns * work.turn_tokens},
+    rollout_func=rollout,
   )
-  trainers.write(result)
+  counts = {x: getattr(rollout, x) for x in ("sampled_tokens", "context_tokens")}
+  trainers.write(result | counts | {"rollout_seconds": rollout.seconds})
 
 
 if __name__ == "__main__":

@@ -4,6 +4,11 @@ The baselines run in their own environments, so this uses only the standard libr
 """
 
 import dataclasses
+import itertools
+import json
+import math
+import random
+from typing import NamedTuple
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,6 +54,60 @@ WORKLOADS = {
   "speed_turns": Workload(groups=1, group_size=8, prompt_tokens=60, turns=16),
 }
 
+UNEVEN = ("answers", "agent")
+"""The workloads whose episodes differ in length. They run on the engine."""
+
+GROUPS, GROUP_SIZE = 4, 8
+ANSWER_TOKENS = 256
+SYSTEM_TOKENS, TASK_TOKENS, MOST_TURNS = 400, 60, 12
+# One token each under common tokenizers, with or without a space before.
+WORDS = ("red", "blue", "one", "two", "up", "down", "left", "right", "new", "old")
+
+
+class Lengths(NamedTuple):
+  """A log-normal distribution, with a sigma of 1, clipped to a range."""
+
+  least: int
+  median: int
+  most: int
+
+  def draw(self, rng: random.Random) -> int:
+    """One length."""
+    length = round(rng.lognormvariate(math.log(self.median), 1))
+    return min(max(length, self.least), self.most)
+
+
+REPLY, OBSERVATION = Lengths(8, 24, 128), Lengths(8, 48, 512)
+
+
+class Episode(NamedTuple):
+  """The sampled tokens of each turn of `agent`, and the tokens between the turns.
+
+  A forced stop token follows each reply, and the chat template frames each observation.
+  """
+
+  replies: list[int]
+  observations: list[int]
+
+
+def episode(number: int) -> Episode:
+  """The lengths of one episode. After each turn it ends with a chance of 1 in 4."""
+  rng, turns = random.Random(number), 1
+  while turns < MOST_TURNS and rng.random() >= 1 / 4:
+    turns += 1
+  replies = [REPLY.draw(rng) for _ in range(turns)]
+  return Episode(replies, [OBSERVATION.draw(rng) for _ in range(turns - 1)])
+
+
+def questions(path: str, count: int) -> list[str]:
+  """The prompts of `answers`, from the first lines of a GSM8K file."""
+  with open(path, encoding="utf-8") as file:
+    asked = [json.loads(x)["question"] for x in itertools.islice(file, count)]
+  return [
+    f"Solve the problem. Put the final answer in \\boxed{{}}.\n\n{x}" for x in asked
+  ]
+
+
 _QWEN2 = {
   "model_type": "qwen2",
   "vocab_size": 151_936,
@@ -69,3 +128,6 @@ RANDOM_MODELS = {
   "1.5b": _QWEN2 | dict(zip(_SIZES, (1536, 8960, 28, 12), strict=True)),
 }
 """Hugging Face configs with the shapes of Qwen2.5."""
+
+QWEN3_4B = _QWEN2 | dict(zip(_SIZES, (2560, 9728, 36, 32), strict=True))
+QWEN3_4B |= {"model_type": "qwen3", "num_key_value_heads": 8, "head_dim": 128}

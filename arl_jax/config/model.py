@@ -25,7 +25,7 @@ class ModelConfig(Settings):
   remat: bool = setting(False)
   """Gradient checkpointing: save memory by recomputing activations for the gradient."""
   fused_attention: bool = setting(True)
-  """Flash attention in bfloat16: cuDNN's kernel on an NVIDIA GPU, splash on a TPU."""
+  """Flash attention in bfloat16: Pallas kernels on an NVIDIA GPU or a TPU."""
   width: int = setting(64, least=1)
   """The tiny model's hidden size."""
   layers: int = setting(2, least=1)

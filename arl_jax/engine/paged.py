@@ -64,7 +64,7 @@ def write(
 def portable(queries: jax.Array, pool: jax.Array, ragged: Ragged) -> jax.Array:
   """A `Paged`: decoded tokens a few at a time, and then longer pieces tile by tile."""
   size, on_cpu = len(queries), jax.default_backend() == "cpu"
-  together, tile = (min(size, x) for x in ((4, 64) if on_cpu else (64, 256)))
+  together, tile = (min(size, x) for x in ((2, 64) if on_cpu else (64, 256)))
   dtype, queries = queries.dtype, attention.widened(queries)
   row, position, live = ragged.spread(size)
 

@@ -11,7 +11,8 @@ from arl_jax.sampling.actions import Progress
 from arl_jax.sampling.policy import Policy
 from arl_jax.trajectory import Allowed, Source, Tokens
 
-UNSTARTED = Progress(*[np.int32(0)] * 6, np.False_)  # type: ignore[arg-type]
+_ZEROS: Any = *[np.int32(0)] * 6, np.False_
+UNSTARTED = Progress(*_ZEROS)
 
 
 class Request(NamedTuple):

@@ -84,7 +84,8 @@ class Session:
       batches.fill(batch, shard, plan, engine.sizes.longest)
       batch.ticks[shard] = ticks * bool(plan)
     batch.version[:] = self._weights.version
-    written, replies = jax.device_get(self._run(batch)), {}
+    written = jax.device_get(self._run(batch))
+    replies: dict[Sequence, Reply] = {}
     for shard, plan in enumerate(plans):
       replies |= self._record(written, shard, plan)
       done, scheduler = int(written.ticks[shard]), schedulers[shard]
@@ -120,7 +121,7 @@ class Session:
       sequence.read, sequence.seen = read, sequence.seen + new
       if read < self.schedulers[shard].goal(sequence):
         continue
-      tokens = tree.unflatten([x[row, :count] for x in leaves])
+      tokens = jax.tree.unflatten(tree, [x[row, :count] for x in leaves])
       if policy.reads_vectors:
         tokens = dataclasses.replace(tokens, **vectors.blank(policy, (count,), np))
       sequence.write(tokens)

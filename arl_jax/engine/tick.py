@@ -177,7 +177,7 @@ class Tick:
       return output[None], None
 
     positions = jnp.minimum(ragged.spread(len(ids))[1], model.max_positions - 1)
-    more = {}
+    more: dict[str, Any] = {}
     if embedded is not None:
       more["embedded"] = embedded[0][None].astype(self.policy.dtype), embedded[1][None]
     inputs = ids[None], positions[None], attend, jnp.arange(self.layers)

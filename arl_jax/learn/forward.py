@@ -111,6 +111,10 @@ class PackedForward:
     """
 
     grad_sums, cast = jax.tree.map(jax.new_ref, zeros), self.policy.cast(trained)
+    if (
+      jax.default_backend() == "cpu"
+    ):  # Stacking bfloat16 gradients is very slow there.
+      cast["model"] |= {x: trained["model"][x] for x in self.policy.model._casts}
     large = sum(x.size for x in jax.tree.leaves(trained)) >= _LARGE_GRADIENT
 
     def accumulate(vjp: Any, cotangent: Any, *others: Any) -> Any:
@@ -258,7 +262,7 @@ class PackedForward:
 
 def head_chunk(slots: int) -> int:
   """Tokens in a pass of the head: enough for speed, few enough for small logits."""
-  return min(slots, max(128, slots // 32), 512)
+  return min(slots, max(256, slots // 32), 512)
 
 
 def _stand_in(rounded: jax.Array, exact: jax.Array) -> jax.Array:

@@ -81,7 +81,7 @@ def entry(keys: jax.Array, values: jax.Array) -> KeyValues:
 
 
 def stored(x: jax.Array) -> jax.Array:
-  """As a cache holds it. A CPU converts a whole bfloat16 array to write one entry."""
+  """As a cache holds it. A CPU converts a whole bfloat16 array to index into it."""
   as_bits = x.dtype == jnp.bfloat16 and jax.default_backend() == "cpu"
   return x.view(jnp.uint16) if as_bits else x
 
@@ -92,7 +92,7 @@ def loaded(x: jax.Array) -> jax.Array:
 
 
 def widened(x: jax.Array) -> jax.Array:
-  """Float32 on a CPU, whose only fast bfloat16 operation is one large product."""
+  """Float32 on a CPU, whose only fast bfloat16 operation is a large product."""
   return x.astype(jnp.float32) if jax.default_backend() == "cpu" else x
 
 

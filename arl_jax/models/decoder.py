@@ -44,6 +44,7 @@ class Decoder(Model):
   """
 
   reads_vectors = True
+  _casts = ("layers",)
   vision: Vision | None
 
   def __init__(

@@ -161,7 +161,9 @@ def works(fused: Kernel, head_dim: int) -> bool:
   @functools.partial(jax.jit, static_argnums=0)
   def results(kernel: Kernel, *arrays: jax.Array) -> Any:
     attend = segments.within(sharding.local_mesh(), kernel, jnp.asarray(first), shared)
-    output, pull = jax.vjp(lambda *x: attend(*x[:3], KeyValues(*x[3:]))[0], *arrays)
+    output, pull = jax.vjp(
+      lambda q, k, v, *x: attend(q, k, v, KeyValues(*x))[0], *arrays
+    )
     return output, pull(output)
 
   want = results(segments.PORTABLE, *arrays)

@@ -53,6 +53,7 @@ class Model(abc.ABC):
   stop_ids: tuple[int, ...] = ()
   reads_vectors: bool = False
   vision: ImageShape | None = None
+  _casts: tuple[str, ...] = ()  # Keys of weights that `hidden` can cast by itself.
 
   @abc.abstractmethod
   def init(self, key: jax.Array) -> Params:

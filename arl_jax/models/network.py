@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
-from arl_jax.models import checks, products, rope, segments
+from arl_jax.models import attention, checks, products, rope, segments
 from arl_jax.models.architecture import Architecture
 from arl_jax.models.interface import Attend, Embedded
 
@@ -66,16 +66,18 @@ def recomputed(layer: type[nn.Module], options: Options) -> Any:
 
 
 class Norm(nn.Module):
-  """RMS norm over the last axis, computed and returned in float32."""
+  """RMS norm over the last axis of `[B, T, ...]`, computed and returned in float32."""
 
   epsilon: float
+  dtype: Any
 
   @nn.compact
   def __call__(self, x: jax.Array) -> jax.Array:
     scale = self.param("scale", nn.initializers.ones, x.shape[-1:], jnp.float32)
-    x = x.astype(jnp.float32)
-    mean_square = jnp.mean(x * x, -1, keepdims=True)
-    return x * jax.lax.rsqrt(mean_square + self.epsilon) * scale.astype(jnp.float32)
+    # Tokens in one axis: with a first axis of 1, a CPU's backward pass is slow.
+    rows = x.astype(jnp.float32).reshape(-1, *x.shape[2:])
+    rows *= jax.lax.rsqrt(jnp.mean(rows * rows, -1, keepdims=True) + self.epsilon)
+    return (rows * scale.astype(self.dtype)).reshape(x.shape)
 
 
 class Projection(nn.Module):
@@ -88,6 +90,7 @@ class Projection(nn.Module):
   outputs: tuple[int, ...]
   bias: bool
   options: Options
+  dtype: Any = None  # By default, that of the weights.
 
   @nn.compact
   def __call__(self, x: jax.Array, layer: jax.Array) -> jax.Array:
@@ -96,7 +99,8 @@ class Projection(nn.Module):
     normal, zeros = nn.initializers.normal(fan_in**-0.5), nn.initializers.zeros
 
     def weight(name: str, init: Any, *shape: int) -> jax.Array:
-      return self.param(name, init, shape, jnp.float32)
+      value = self.param(name, init, shape, jnp.float32)
+      return value if self.dtype is None else value.astype(self.dtype)
 
     kernel = weight("kernel", normal, *self.outputs, *inputs)
     x = x.reshape(-1, fan_in).astype(kernel.dtype)
@@ -110,7 +114,8 @@ class Projection(nn.Module):
       down = weight("lora_a", normal, rank, *inputs).reshape(rank, fan_in)
       up = weight("lora_b", zeros, *self.outputs, rank).reshape(-1, rank)
       y += (x @ down.T * self.options.lora_scale) @ up.T
-    return checkpoint_name(y, _PROJECTED).reshape(*rows, *self.outputs)
+    kept = checkpoint_name(attention.widened(y), _PROJECTED)
+    return kept.astype(x.dtype).reshape(*rows, *self.outputs)
 
 
 class Layer(nn.Module):
@@ -119,6 +124,7 @@ class Layer(nn.Module):
   architecture: Architecture
   options: Options
   attend: Attend
+  dtype: Any
 
   @nn.compact
   def __call__(
@@ -131,12 +137,13 @@ class Layer(nn.Module):
     a = self.architecture
 
     def norm(name: str, x: jax.Array) -> jax.Array:
-      return Norm(a.norm_epsilon, name=name)(x)
+      return Norm(a.norm_epsilon, self.dtype, name=name)(x)
 
     def project(name: str, x: jax.Array, bias: bool, *outputs: int) -> jax.Array:
       # Left to itself, XLA may gather the batch's activations in place of the weights.
       split = getattr(self.attend, "by_batch", lambda x: x)
-      return split(Projection(outputs, bias, self.options, name=name)(split(x), number))
+      projection = Projection(outputs, bias, self.options, self.dtype, name=name)
+      return split(projection(split(x), number))
 
     x = norm("attention_norm", stream)
     queries = project("query", x, a.qkv_bias, a.heads, a.head_dim)
@@ -187,21 +194,21 @@ class Network(nn.Module):
     if embedded is not None:
       vectors, mask = embedded
       stream = jnp.where(mask[..., None], vectors.astype(jnp.float32), stream)
-    rotation = a.rope.rotation(positions, a.head_dim)
+    rotation, dtype = a.rope.rotation(positions, a.head_dim), embedding.dtype
     if frozen:
       lower = jax.lax.stop_gradient(jax.tree.map(lambda x: x[:frozen], cache))
       cache = jax.tree.map(lambda x: x[frozen:], cache)
-      stack = self._stack("frozen", frozen, Options())
+      stack = self._stack("frozen", frozen, Options(), dtype)
       outputs = stack(stream, jnp.arange(frozen), lower, rotation)
       stream, lower_entries = jax.lax.stop_gradient(outputs)
-    trained = self._stack("layers", a.layers - frozen, self.options)
+    trained = self._stack("layers", a.layers - frozen, self.options, dtype)
     stream, entries = trained(stream, jnp.arange(a.layers - frozen), cache, rotation)
     if frozen:
       entries = jax.tree.map(lambda *x: jnp.concatenate(x), lower_entries, entries)
-    return Norm(a.norm_epsilon, name="norm")(stream).astype(embedding.dtype), entries
+    return Norm(a.norm_epsilon, dtype, name="norm")(stream).astype(dtype), entries
 
   @nn.nowrap
-  def _stack(self, name: str, length: int, options: Options) -> nn.Module:
+  def _stack(self, name: str, length: int, options: Options, dtype: Any) -> nn.Module:
     return nn.scan(
       recomputed(Layer, options),
       variable_axes={"params": 0},
@@ -210,4 +217,4 @@ class Network(nn.Module):
       in_axes=(0, 0, nn.broadcast),
       length=length,
       check_constancy_invariants=False,  # It would trace each layer a second time.
-    )(self.architecture, options, self.attend, name=name)
+    )(self.architecture, options, self.attend, dtype, name=name)

@@ -11,6 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from arl_jax.models import attention
+
 # Up to this many rows, copying a matrix that is too large for the nearest caches costs
 # as much as multiplying by it.
 _FEW_ROWS, _LARGE_MATRIX = 64, 2**16
@@ -52,7 +54,7 @@ def project_one_of(
 @jax.custom_jvp
 def look_up(table: jax.Array, ids: jax.Array) -> jax.Array:
   """Float32 rows of a table. A frequent id's gradient is summed in float32 too."""
-  return table[ids].astype(jnp.float32)
+  return attention.loaded(attention.stored(table)[ids]).astype(jnp.float32)
 
 
 look_up.defjvps(lambda change, _, table, ids: change.astype(jnp.float32)[ids], None)

@@ -37,11 +37,11 @@ class Queries(NamedTuple):
 
 
 class Keys(NamedTuple):
-  """Blocks `[blocks, kv_heads, n, head_dim]`, and indices `[blocks, 1, 1, n]`."""
+  """Blocks `[blocks, kv_heads, n, head_dim]`, and places `[blocks, 1, 1, n]`."""
 
   keys: jax.Array
   values: jax.Array
-  index: jax.Array
+  places: jax.Array
 
 
 def listed(needed: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -64,7 +64,7 @@ def _fold(start: Any, step: Any, end: Any, outer: Any, inner: Any, needed: Any) 
 
 
 def _sees(tile: Queries, block: Keys) -> jax.Array:
-  (a, b, c, d), at = tile.spans, block.index
+  (a, b, c, d), at = tile.spans, block.places
   return ((a <= at) & (at < b)) | ((c <= at) & (at < d))
 
 
@@ -121,7 +121,8 @@ def within(
   """
 
   def attend(queries: jax.Array, keys: jax.Array, values: jax.Array, cache: Any) -> Any:
-    (batch, length, heads, dim), own = queries.shape, attention.entry(keys, values)
+    batch, length, heads, dim = queries.shape
+    own = attention.entry(attention.widened(keys), attention.widened(values))
     how = PORTABLE if dim & (dim - 1) else kernel  # Fused ones need a power of two.
     size = how.size or min(64 if jax.default_backend() == "cpu" else 512, length)
     group, parts = heads // keys.shape[2], [own] if cache is None else [cache, own]
@@ -134,7 +135,7 @@ def within(
       return x.reshape(*x.shape[:2], -1, n, x.shape[-1]).swapaxes(1, 2)
 
     def joined(*x: jax.Array) -> jax.Array:
-      return cut(attention.widened(jnp.concatenate([padded(y, 2) for y in x], 2)), size)
+      return cut(jnp.concatenate([padded(y, 2) for y in x], 2), size)
 
     blocks: KeyValues = jax.tree.map(joined, *parts)
     count = blocks.keys.shape[1]
@@ -159,7 +160,7 @@ def _each_row(mesh: Mesh, fn: Any, tiles: Queries, blocks: Keys) -> Any:
   """`fn(tiles, blocks, needed)` for each row of the batch, on its own device."""
 
   def row(inputs: tuple[Queries, Keys]) -> Any:
-    (a, b, c, d), index = (x[:, 0] for x in inputs[0].spans), inputs[1].index[:, 0, 0]
+    (a, b, c, d), index = (x[:, 0] for x in inputs[0].spans), inputs[1].places[:, 0, 0]
     meets = [
       (x < y) & (x <= index[:, -1]) & (index[:, 0] < y) for x, y in [(a, b), (c, d)]
     ]

@@ -158,9 +158,10 @@ class HostedRollout(Rollout):
     for part in parts:
       if part.error:
         raise part.error
-      for table, played in (prefixes, part.prefixes), (episodes, part.episodes):
-        for place, x in played.items():
-          table[place] = x  # type: ignore[index]
+      for group, prefix in part.prefixes.items():
+        prefixes[group] = prefix
+      for place, episode in part.episodes.items():
+        episodes[place] = episode
     self._proven |= flight.version > 0 and not test  # By the steps before a resume.
     faults = self._count_faults(episodes[: len(chosen) * size])
     trajectory = self._zeros(tables.shape_for(prefixes, episodes, self._most))

@@ -95,10 +95,9 @@ def open_rows(
   """Prefills each prefix once, and gives it `rows_each` empty rows of `size` slots."""
   shared = policy.prefill_prefixes(params, prefixes)
   rows = len(prefixes.length) * rows_each
-  empty = jax.tree.map(
-    lambda x: jnp.zeros((len(x), rows, x.shape[2], size, x.shape[4]), x.dtype), shared
-  )
-  empty = jax.tree.map(attention.stored, empty)
+  layers, _, kv_heads, _, dim = shared.keys.shape
+  blank = attention.stored(jnp.zeros((layers, rows, kv_heads, size, dim), policy.dtype))
+  empty = KeyValues(blank, blank)
   empty = sharding.constrain(policy.mesh, empty, None, "batch", "heads")
   zeros = jnp.zeros(rows, jnp.int32)
   buffer = TokenBuffer(padding(policy, rows, size), zeros)

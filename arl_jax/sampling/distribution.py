@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -40,9 +41,7 @@ class Distribution:
     self, head: jax.Array, hidden: jax.Array, allowed: Allowed
   ) -> jax.Array:
     """`[..., columns]` for `[..., width]` hidden states."""
-    logits = products.project(hidden, head, jnp.float32)
-    mask = self._mask(allowed, len(head))
-    return jax.nn.log_softmax(jnp.where(mask, logits / self.temperature, _EXCLUDED))
+    return jax.nn.log_softmax(self._logits(head, hidden, allowed))
 
   def sample(
     self,
@@ -75,15 +74,19 @@ class Distribution:
     self, head: jax.Array, hidden: jax.Array, allowed: Allowed, ids: jax.Array
   ) -> tuple[jax.Array, jax.Array]:
     """The log-probabilities of `[...]` ids, and the entropies of their sets."""
-    log_probs = self.log_probs(head, hidden, allowed)
-    entropy = -jnp.sum(jnp.exp(log_probs) * log_probs, -1)
-    return _pick(log_probs, self.columns(ids)), entropy
+    flat = jax.tree.map(lambda x: jax.lax.collapse(x, 0, ids.ndim), (hidden, allowed))
+    scored = _scored(self._logits(head, *flat), self.columns(ids.ravel()))
+    return scored[0].reshape(ids.shape), scored[1].reshape(ids.shape)
 
   def columns(self, ids: jax.Array) -> jax.Array:
     """The column of each token id."""
     if self.alphabet is None:
       return ids
     return jnp.asarray(np.searchsorted(self.alphabet, range(self.vocab_size)))[ids]
+
+  def _logits(self, head: jax.Array, hidden: jax.Array, allowed: Allowed) -> jax.Array:
+    logits = products.project(hidden, head, jnp.float32) / self.temperature
+    return jnp.where(self._mask(allowed, len(head)), logits, _EXCLUDED)
 
   def _mask(self, allowed: Allowed, columns: int) -> jax.Array:
     def mark(choices: jax.Array) -> jax.Array:
@@ -98,6 +101,31 @@ class Distribution:
     return jnp.where(
       support == Support.LISTED, listed, (ids < self.vocab_size) & ~barred
     )
+
+
+@jax.custom_vjp
+def _scored(logits: jax.Array, column: jax.Array) -> tuple[jax.Array, jax.Array]:
+  """For `[n, columns]` logits, one column's log-probability and the entropy."""
+  return _score(logits, column)[0]
+
+
+def _score(logits: jax.Array, column: jax.Array) -> tuple[Any, Any]:
+  top = logits.max(-1)
+  weights = jnp.exp(shifted := logits - top[:, None])
+  log_total = jnp.log(total := weights.sum(-1))
+  entropy = log_total - jnp.sum(weights * shifted, -1) / total
+  log_prob = _pick(logits, column) - top - log_total
+  return (log_prob, entropy), (shifted, column, log_total, entropy)
+
+
+def _to_logits(kept: Any, pulled: Any) -> tuple[jax.Array, None]:
+  """The gradient in one pass over the logits, where autodiff makes several."""
+  column, log_total, entropy, a, b = (x[:, None] for x in (*kept[1:], *pulled))
+  log_probs, picked = kept[0] - log_total, jnp.arange(kept[0].shape[1]) == column
+  return a * picked - jnp.exp(log_probs) * (a + b * (log_probs + entropy)), None
+
+
+_scored.defvjp(_score, _to_logits)
 
 
 def _pick(log_probs: jax.Array, column: jax.Array) -> jax.Array:

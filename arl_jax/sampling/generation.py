@@ -202,7 +202,8 @@ class TurnWriter:
     full = acting & (buffer.length >= self._limit)
     progress = progress._replace(phase=jnp.where(full, Phase.DONE, progress.phase))
     buffer, progress = self.write(buffer, progress, new, acting & ~full)
-    return *self.write_forced(buffer, progress), new, full
+    buffer, progress = self.write_forced(buffer, progress)
+    return buffer, progress, new, full
 
   def tokens(self, ids: jax.Array, source: Any) -> Tokens:
     return self._in_turn(tokens_of(self._policy, ids, source))

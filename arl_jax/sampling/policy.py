@@ -67,9 +67,7 @@ class Policy:
       return params
 
     def gather(x: jax.Array, axes: sharding.Axes) -> jax.Array:
-      return sharding.constrain(
-        self.mesh, x, *(y if y != "embed" else None for y in axes)
-      )
+      return sharding.constrain(self.mesh, x, *sharding.gathered(axes))
 
     model = params["model"]
     return params | {"model": jax.tree.map(gather, model, self.model.axes(model))}
