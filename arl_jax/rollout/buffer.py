@@ -58,21 +58,23 @@ class TrajectoryBuffer(NamedTuple):
 
   def add(self, new: Transition) -> "TrajectoryBuffer":
     """Records a turn. A reward for an inactive agent goes to its last turn."""
-    each, outcome = jnp.arange(len(new.active)), new.outcome
-    turn = (self.num_turns - ~new.active).clip(0)
+    # Under `vmap`, XLA sees that each device writes only to its own episodes.
+    add = jax.vmap(lambda x, at, y: x.at[at].add(y))
+    put = jax.vmap(lambda x, at, y: x.at[at].set(y, mode="drop"))
+    turn, outcome = (self.num_turns - ~new.active).clip(0), new.outcome
     rewards = {
-      x: y.at[each, turn].add(outcome.rewards[x]) for x, y in self.turns.rewards.items()
+      x: add(y, turn, outcome.rewards[x]) for x, y in self.turns.rewards.items()
     }
-    at = each, jnp.where(new.active, turn, self.turns.valid.shape[1])
+    at = jnp.where(new.active, turn, self.turns.valid.shape[1])
     turns = jax.tree.map(
-      lambda x, y: x.at[at].set(y, mode="drop"),
+      lambda x, y: put(x, at, y),
       *(dataclasses.replace(x, rewards={}) for x in (self.turns, outcome)),
     )
     answers = new.active & outcome.valid & (new.answer != 0)
     return TrajectoryBuffer(
       dataclasses.replace(turns, rewards=rewards),
-      jax.tree.map(lambda x, y: x.at[each, new.row].set(y), self.rows, new.tokens),
-      self.bootstrap.at[each, new.row].add(new.active * new.bootstrap),
+      jax.tree.map(lambda x, y: put(x, new.row, y), self.rows, new.tokens),
+      add(self.bootstrap, new.row, new.active * new.bootstrap),
       self.num_turns + new.played,
       jnp.where(answers, new.answer, self.answer),
     )

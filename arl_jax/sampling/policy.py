@@ -63,7 +63,7 @@ class Policy:
 
   def replicated(self, params: Params) -> Params:
     """The weights, gathered once so that no decode step has to gather them."""
-    if self.gathers:
+    if self.gathers or self.mesh.shape["fsdp"] == 1:
       return params
 
     def gather(x: jax.Array, axes: sharding.Axes) -> jax.Array:

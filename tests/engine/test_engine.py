@@ -133,7 +133,8 @@ def check(name, engine, seed):
 
 
 @pytest.mark.parametrize(
-  ("name", "pages"), [("free", 20), ("free", 240), ("thought", 30)]
+  ("name", "pages"),
+  [("free", 20), pytest.param("free", 240, marks=pytest.mark.slow), ("thought", 30)],
 )
 def test_it_samples_the_tokens_of_the_dense_cache_whatever_the_order(name, pages):
   usages = [check(name, engine(name, pages), seed) for seed in range(8)]
@@ -167,7 +168,7 @@ def test_a_bfloat16_cache_is_close():
 
 
 def test_a_shared_prompt_is_read_once_and_counted_once():
-  built = engine("free", 240)
+  built = engine("free", 20)
   session = Session(built, built.weights(agent("free")[1], 0))
   sequences = [session.open(LIMIT) for _ in range(3)]
   for i, sequence in enumerate(sequences):

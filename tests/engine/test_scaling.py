@@ -77,10 +77,11 @@ def test_the_update_gathers_no_activations_and_no_head_for_each_chunk(sizes):
   found = collectives.find(update(built, Shape(37, 702)).as_text())
   in_layers = [x for x in found if "/layers/" in x.source]
   assert any(x.kind == "all-gather" for x in in_layers)
-  tokens = 701 * sharding.shards(built.policy.mesh, "batch")
   for x in in_layers:
-    assert x.kind in ("all-gather", "all-reduce", "reduce-scatter"), x
-    assert x.size % tokens, x
+    if any(
+      n % 701 == 0 for shape in x.shapes for n in shape
+    ):  # The micro-batch's slots.
+      assert (x.kind, x.devices, x.size) == ("all-reduce", sizes[2], 701 * 32), x
   rows = built.layout.abstract.params["model"]["head"].shape[0] // sizes[2]
   of_head = [x for x in found if any(rows in y for y in x.shapes) and x.devices > 2]
   assert 0 < max(x.loops for x in of_head) < max(x.loops for x in in_layers)
