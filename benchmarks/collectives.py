@@ -83,5 +83,5 @@ def tick_inputs(engine: Engine, weights: Any, batch: Any) -> tuple[Any, ...]:
     policy.model.axes(weights["model"]),
   )
   split = jax.tree.broadcast(placement.outputs(), batch)
-  pool = engine.new_pool.eval_shape()
+  pool = engine.new_pool.eval_shape(engine.sizes.pages)
   return sharding.placed(weights, places), pool, sharding.placed(batch, split)

@@ -186,6 +186,7 @@ def _compare_uneven(name: str, common: list[str], dtype: str) -> list[str]:
   ]
   for label, result in results.items():
     timed, rollout = each(result, "step"), _steady(each(result, "rollout"))
+    label += " (its first step)" * (len(timed) == 1)
     whole, timed = _steady(timed), timed[1:] or timed
     lines.append(
       f"| {label} | {whole:.3g} | {min(timed):.3g} to {max(timed):.3g} | "

@@ -14,6 +14,7 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 import numpy as np
+import psutil
 from absl import app, logging
 
 import arl_jax
@@ -36,11 +37,12 @@ _METRICS = (
 class _Held(Steering):
   """Ends each reply at the workload's length. The policy itself may not stop sooner."""
 
-  def __init__(self, policy: Policy):
+  def __init__(self, policy: Policy, period: int):
+    self._period = period
     self._stop, self.choose = policy.actions.chat.end_of_turn[-1], self._sample
 
   def given(self, place: int, turn: int) -> list[int]:
-    return [-1] * workloads.episode(place).replies[turn] + [self._stop]
+    return [-1] * workloads.episode(place % self._period).replies[turn] + [self._stop]
 
   def _sample(self, given: jax.Array, token: NextToken) -> Any:
     stop, (ids, log_prob) = given[jnp.arange(len(given)), token.place], token.sample()
@@ -48,24 +50,27 @@ class _Held(Steering):
     return jnp.where(stop < 0, ids, stop), log_prob * (stop < 0), source
 
 
-def _rollout(held: bool, work: list[dict[str, int]]) -> type[HostedRollout]:
-  """A rollout that notes each batch's `work`, and may be `held` to given lengths."""
+def rollout(held: bool, work: list[dict[str, int]], period: int = 2**30) -> Any:
+  """A rollout class that notes each batch's `work`.
+
+  It may be `held` to the lengths of `agent`, which repeat after `period` episodes.
+  """
 
   class Measured(HostedRollout):
     def __init__(self, policy: Policy, *arguments: Any):
-      super().__init__(policy, *arguments, steering=_Held(policy) if held else None)  # type: ignore[misc]
+      everything: Any = *arguments, _Held(policy, period) if held else None
+      super().__init__(policy, *everything)
 
     def finish(self, flight: Flight) -> HostedBatch:
       batch = super().finish(flight)
-      work.append(_work(self.policy, batch.trajectory))
+      workers = sum(x.memory_full_info().uss for x in psutil.Process().children())
+      work.append(_work(self.policy, batch.trajectory) | {"worker_bytes": workers})
       return batch
 
     def _key_data(self, key: jax.Array, first: int) -> list[jax.Array]:
       *keys, chance = super()._key_data(key, first)
-      return [
-        *keys,
-        chance.at[:, 0].set(2 * jnp.arange(len(chance), dtype=chance.dtype)),
-      ]
+      numbers = jnp.arange(len(chance), dtype=chance.dtype) % period
+      return [*keys, chance.at[:, 0].set(2 * numbers)]
 
   return Measured
 
@@ -93,7 +98,7 @@ def _framing(config: arl_jax.Config) -> tuple[int, int, int]:
   return len(head), len(prompt), len(framing.later("", (), False))
 
 
-def _config(name: str, groups: int, workdir: str) -> tuple[arl_jax.Config, int]:
+def config(name: str, groups: int, workdir: str) -> tuple[arl_jax.Config, int]:
   """The workload under this tokenizer, and the template's tokens around a message."""
 
   def load(**agent: Any) -> arl_jax.Config:
@@ -128,18 +133,19 @@ def main(argv: list[str]) -> None:
   name, groups = trainers.uneven_workload(argv)
   work: list[dict[str, int]] = []
   with tempfile.TemporaryDirectory() as workdir:
-    config, framing = _config(name, groups, workdir)
-    with mock.patch("arl_jax.run.build.HostedRollout", _rollout(name == "agent", work)):
-      arl_jax.train(config)
+    settings, framing = config(name, groups, workdir)
+    with mock.patch("arl_jax.run.build.HostedRollout", rollout(name == "agent", work)):
+      arl_jax.train(settings)
     log = pathlib.Path(workdir, "metrics.jsonl").read_text()
   lines = [json.loads(line) for line in log.splitlines()]
   result = {name: [line[name] for line in lines] for name in _METRICS}
+  workers = max(x["worker_bytes"] for x in work) * (jax.default_backend() == "cpu")
   trainers.write(
     result
     | {
       "work": work,
       "framing": framing,
-      "peak_memory_bytes": product.peak_memory_bytes(),
+      "peak_memory_bytes": product.peak_memory_bytes() + workers,
       "versions": {"jax": importlib.metadata.version("jax")},
     }
   )

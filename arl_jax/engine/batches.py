@@ -33,7 +33,7 @@ def blank(policy: Policy, sizes: Sizes, shards: int, budget: int) -> Any:
   parts: Any = (
     np.zeros(slots, np.int32),
     embedded,
-    Ragged(ints(sizes.longest // sizes.page), ints(), ints()),
+    Ragged(ints(sizes.width), ints(), ints()),
     Rows(ints() > 0, ints(), each(UNSTARTED), keys, ints(), ints() > 0, legal, given),
     *np.zeros((2, shards), np.int32),
   )

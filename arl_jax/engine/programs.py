@@ -30,7 +30,7 @@ class Engine:
 
   Attributes:
     tick: `Tick` on every data shard, compiled for each budget. It donates the pool.
-    new_pool: Makes an empty pool.
+    new_pool: Makes an empty pool, given the pages for each layer and shard.
     bytes: What a session takes on each device: its weights and its pool.
     warm: Whether every budget has been compiled.
   """
@@ -46,12 +46,13 @@ class Engine:
     self.policy, self.placement, self.sizes, self.warm = policy, placement, sizes, False
     copy = model.weight_bytes // (policy.mesh.shape["fsdp"] if policy.gathers else 1)
     self.bytes = copy + sizes.pages * sizes.page * model.token_bytes
-    pages = placement.shards * model.layers * sizes.pages
-    shape = pages, model.kv_heads, 2, sizes.page, model.head_dim
-    pool = placement.pool(model.kv_heads)
-    self.new_pool = jax.jit(
-      lambda: attention.stored(jnp.zeros(shape, policy.dtype)), out_shardings=pool
-    )
+    pool, layers = placement.pool(model.kv_heads), placement.shards * model.layers
+    shape = layers, model.kv_heads, 2, sizes.page, model.head_dim
+
+    def zeros(pages: int) -> jax.Array:
+      return attention.stored(jnp.zeros((layers * pages, *shape[1:]), policy.dtype))
+
+    self.new_pool = jax.jit(zeros, static_argnums=0, out_shardings=pool)
     split = shape[1] // pool.shard_shape(shape)[1]
     heads = model.heads // split, model.kv_heads // split, model.head_dim
     self._paged = kernels.checked(policy.kernel.name, *heads)
@@ -60,7 +61,8 @@ class Engine:
     self.tick: Any = jax.jit(
       lambda *x: tick(*x), donate_argnums=1, out_shardings=(pool, placement.outputs())
     )
-    self._copy, self._lay_out = jax.jit(self._copied), jax.jit(policy.for_decoding)
+    self._copy = jax.jit(self._copied)
+    self._lay_out = jax.jit(policy.for_decoding, donate_argnums=0)
     self._see = jax.jit(self._seen, out_shardings=placement.everywhere)
 
   def weights(self, params: Params, version: int) -> Weights:

@@ -26,6 +26,14 @@ class Scheduler:
     self._sizes, self.pages = sizes, Pages(sizes.pages)
     self.sequences: list[Sequence] = []
 
+  def resize(self, sizes: Sizes) -> None:
+    """Goes on with larger sizes. A pool of another size starts empty."""
+    if sizes.pages != self._sizes.pages:
+      for sequence in self.sequences:
+        self._evict(sequence)
+      self.pages = Pages(sizes.pages)
+    self._sizes = sizes
+
   def goal(self, sequence: Sequence) -> int:
     """How many tokens must be read before the sequence can go on."""
     return min(len(sequence.ids), self._sizes.longest)
@@ -64,7 +72,8 @@ class Scheduler:
     sizes = self._sizes
     if any(n > 1 or x.read + n < len(x.ids) for x, n in plan.items()):
       return 1
-    ends = {x: min(x.read + ticks, sizes.longest) for x in plan}
+    most = min(sizes.longest, sizes.width * sizes.page)
+    ends = {x: min(x.read + ticks, most) for x in plan}
     wanted = {x: max(sizes.pages_for(n) - len(x.pages), 0) for x, n in ends.items()}
     if sum(wanted.values()) > self.pages.free:
       return 1

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from absl import logging
 
 from arl_jax.engine import batches, pages
 from arl_jax.engine.programs import Engine, Weights
@@ -36,6 +37,7 @@ class Session:
 
   def __init__(self, engine: Engine, weights: Weights):
     self._engine, self._weights, self._pool = engine, weights, None
+    self._sizes = engine.sizes
     self.schedulers = [Scheduler(engine.sizes) for _ in range(engine.placement.shards)]
     self.usage: collections.Counter[str] = collections.Counter()
 
@@ -73,6 +75,7 @@ class Session:
     Sequences may be waiting for pages even then, until others go on or are closed.
     """
     engine, schedulers = self._engine, self.schedulers
+    self._make_room()
     budget = max(x.budget() for x in schedulers)
     plans = [x.plan(budget) for x in schedulers]
     if not any(plans):
@@ -94,14 +97,29 @@ class Session:
     self.usage["slots"] += int(written.ticks.sum()) * budget
     return replies
 
+  def _make_room(self) -> None:
+    """Grows for a sequence that is longer than expected, which compiles again."""
+    lengths = (len(x.ids) for y in self.schedulers for x in y.sequences)
+    if (sizes := self._sizes.holding(max(lengths, default=0))) == self._sizes:
+      return
+    if sizes.pages != self._sizes.pages:
+      message = (
+        "One context has outgrown the KV cache, which now holds %d tokens. Raise "
+        "--rollout.cache_tokens, or bound the context with --rollout.context."
+      )
+      logging.log_first_n(logging.WARNING, message, 1, sizes.pages * sizes.page)
+      self._pool = None
+    self._sizes = sizes
+    for scheduler in self.schedulers:
+      scheduler.resize(sizes)
+
   def _blank(self, budget: int) -> Any:
-    engine = self._engine
-    return batches.blank(engine.policy, engine.sizes, len(self.schedulers), budget)
+    return batches.blank(self._engine.policy, self._sizes, len(self.schedulers), budget)
 
   def _run(self, batch: Any) -> Written:
     engine = self._engine
     if self._pool is None:
-      self._pool = engine.new_pool()
+      self._pool = engine.new_pool(self._sizes.pages)
     # All sizes are compiled at the start, so that no later step stops to compile.
     first = [] if engine.warm else map(self._blank, engine.sizes.budgets)
     for inputs in map(engine.placement.inputs, [*first, batch]):

@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 
 from arl_jax import sharding
-from arl_jax.errors import UsageError
 from arl_jax.sampling.policy import Policy
 
 _SMALLEST_CPU_POOL = 2**26  # In bytes.
@@ -33,13 +32,15 @@ class Sizes(NamedTuple):
   Attributes:
     page: The tokens in a page.
     pages: The pages in the pool.
-    longest: The most tokens that the cache holds of one sequence.
+    width: The pages in a sequence's table.
+    longest: The most tokens that are ever read of one sequence.
     rows: The most sequences in a tick.
     budgets: The token slots of each compiled tick, from the smallest.
   """
 
   page: int
   pages: int
+  width: int
   longest: int
   rows: int
   budgets: tuple[int, ...]
@@ -47,6 +48,15 @@ class Sizes(NamedTuple):
   def pages_for(self, tokens: int) -> int:
     """The pages that hold so many tokens."""
     return -(-tokens // self.page)
+
+  def holding(self, tokens: int) -> "Sizes":
+    """These sizes, or larger ones if a sequence of so many tokens does not fit."""
+    if (wanted := self.pages_for(min(tokens, self.longest))) <= self.width:
+      return self
+    width = min(bucket(wanted, 1), self.pages_for(self.longest))
+    if wanted <= self.pages:
+      return self._replace(width=min(width, self.pages))
+    return self._replace(width=width, pages=width)
 
 
 def bucket(size: int, smallest: int = 128) -> int:
@@ -83,8 +93,8 @@ def of(policy: Policy) -> ModelSizes:
 def choose(
   model: ModelSizes,
   sequences: int,
-  context: int,
-  overrun: int = 0,
+  longest: int,
+  usual: int,
   cache_tokens: int = 0,
   memory: int | None = None,
 ) -> Sizes:
@@ -93,27 +103,22 @@ def choose(
   Args:
     model: The model's sizes.
     sequences: The most sequences that are live at once.
-    context: The most tokens in a sequence that may still sample.
-    overrun: How far a last observation may go past that, to be read for a critic.
+    longest: As in `Sizes`. It may be far more than any sequence reaches.
+    usual: A length that sequences are not expected to pass.
     cache_tokens: The pool's size; 0 for what fits and the sequences can use.
     memory: The bytes that an accelerator has for the pool. With `None`, the pool
       takes twice the weights' bytes, which the update will need anyway.
   """
-  if 0 < cache_tokens < context:
-    raise UsageError(
-      f"A context of {context:,} tokens does not fit into a KV cache of "
-      f"{cache_tokens:,}. Raise --rollout.cache_tokens, or lower --rollout.context."
-    )
   on_cpu = jax.default_backend() == "cpu"
   page, most_rows, largest = (16, 64, 128) if on_cpu else (64, 256, 2048)
   room = max(2 * model.weight_bytes, _SMALLEST_CPU_POOL) if memory is None else memory
-  each = math.ceil((context + overrun) / page)
-  tokens = cache_tokens or max(room // model.token_bytes, context + overrun)
-  pages = min(math.ceil(tokens / page), sequences * each)
+  width = math.ceil(min(usual, longest) / page)
+  pages = min(max(room // model.token_bytes, largest) // page, sequences * width)
+  pages = math.ceil(cache_tokens / page) or pages
 
-  # A tick for prefilling, and ever smaller ones for as long as they are cheaper.
+  # Two ticks for prefilling, and ever smaller ones for as long as they are cheaper.
   rows = min(bucket(sequences, 1), most_rows)
   least = bucket(_SMALLEST_CPU_TICK // model.weights, 4) if on_cpu else 64
-  smaller = {max(rows >> i, least) for i in range(rows.bit_length())}
-  budgets = *sorted(x for x in smaller if x < largest), largest
-  return Sizes(page, pages, min(each, pages) * page, rows, budgets)
+  wanted = largest, largest // 4, *(rows >> i for i in range(rows.bit_length()))
+  budgets = sorted({min(max(x, least), largest) for x in wanted})
+  return Sizes(page, pages, min(width, pages), longest, rows, tuple(budgets))

@@ -39,6 +39,7 @@ from arl_jax.text.framing import Framing
 from arl_jax.trajectory import Trajectory
 
 _FRAMING = 64  # Room for the chat template's tokens around an observation.
+_PROMPT = 1024  # What the default pool allows for a prompt, for each of its episodes.
 _LOST_BATCHES = 3  # So many in a row with no episode to learn from stop the run.
 
 
@@ -217,11 +218,19 @@ class HostedRollout(Rollout):
     if placement.alone:
       slots = min(limit, math.ceil(config.groups / count) * size)
     each = size * math.ceil(slots / size / placement.shards)
-    overrun = config.observation_tokens + vectors.image_length(policy) + _FRAMING
+    if 0 < config.cache_tokens < config.context:
+      raise UsageError(
+        f"A context of {config.context:,} tokens does not fit into a KV cache of "
+        f"{config.cache_tokens:,}. Raise --rollout.cache_tokens, or lower the context."
+      )
+    # A last observation may pass the limit, and is still read for a critic.
+    observation = config.observation_tokens + vectors.image_length(policy) + _FRAMING
+    longest = self.longest + observation
+    if config.cache_tokens >= self.longest:
+      longest = min(longest, config.cache_tokens)
+    usual = _PROMPT + self.env.max_turns * (observation + policy.actions.longest)
     model = sizes.of(policy)
-    chosen = sizes.choose(
-      model, each, self.longest, overrun, config.cache_tokens, memory
-    )
+    chosen = sizes.choose(model, each, longest, usual, config.cache_tokens, memory)
     return Engine(policy, placement, model, chosen, self._steering.choose), slots
 
   def _start(

@@ -9,6 +9,8 @@ from jax.experimental import multihost_utils
 
 from arl_jax.engine.sizes import bucket
 
+_PIECE = 2**24  # The most bytes that a process sends at once, through its devices.
+
 
 def owns(row: int, rows: int) -> bool:
   """Whether one of so many groups or workers is this process's. Each has a run."""
@@ -20,7 +22,11 @@ def merged(own: dict[Any, Any]) -> dict[Any, Any]:
   if jax.process_count() == 1:
     return own
   data = pickle.dumps(own)
-  longest = np.max(multihost_utils.process_allgather(np.int32(len(data))))
-  padded = np.frombuffer(data.ljust(bucket(int(longest), 4096)), np.uint8)
-  parts = multihost_utils.process_allgather(padded)
-  return {key: x for part in parts for key, x in pickle.loads(part.tobytes()).items()}
+  kilobytes = multihost_utils.process_allgather(np.int32(len(data) // 1024 + 1))
+  longest = 1024 * int(np.max(kilobytes))
+  size, parts = min(bucket(longest, 4096), _PIECE), []
+  for start in range(0, longest, size):
+    piece = np.frombuffer(data[start : start + size].ljust(size), np.uint8)
+    parts.append(multihost_utils.process_allgather(piece))
+  each = (pickle.loads(x.tobytes()) for x in np.concatenate(parts, 1))
+  return {key: x for part in each for key, x in part.items()}

@@ -3,6 +3,7 @@
 A feature is imported only if the config asks for it, so a plain run needs none.
 """
 
+import dataclasses
 import functools
 import importlib
 import os
@@ -116,8 +117,10 @@ def rollout(config: Config, parts: Parts, *, training: bool = True) -> Rollout:
   """The policy bound to its environment. A test plays no forks and sets no tasks."""
   policy, env = parts.loader.policy, parts.setup.env
   if parts.setup.hosted:
-    room = memory.for_cache(config, parts.loader, parts.aux_loaders.values())
-    play: Rollout = HostedRollout(policy, env, config.rollout, windowing(config), room)
+    batch = config.rollout
+    room = memory.for_cache(batch.ahead, parts.loader, parts.aux_loaders.values())
+    batch = batch if training else dataclasses.replace(batch, ahead=0)
+    play: Rollout = HostedRollout(policy, env, batch, windowing(config), room)
   else:
     opponent = parts.aux_loaders["opponent"].policy if config.opponent.model else None
     simulator = actor = plain_actor(config, env, policy, opponent)

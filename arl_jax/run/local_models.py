@@ -83,7 +83,6 @@ class _LocalModel:
     self._words, self._context = words, min(model.max_positions, _MAX_TOKENS)
     chat = functools.partial(parts.chat, agent, words, model.stop_ids)
     self._chat = functools.lru_cache(256)(chat)
-    self._session = functools.lru_cache(2)(self._new_session)
     self._engine = functools.cache(self._new_engine)
     free = ActionSpace(AgentConfig(commands="free"), self._chat(""), Grammar({}))
     self._policy = Policy(model, free, mesh, jnp.dtype(dtype))
@@ -94,19 +93,16 @@ class _LocalModel:
     ids = truncate_middle(
       self._prompt(request.conversation), self._context - budget, []
     )
-    session = self._session(budget, request.temperature or _GREEDY)
+    # In a session of its own, so that no earlier request changes the rounding.
+    engine = self._engine(budget, request.temperature or _GREEDY)
+    session = Session(engine, self._for_decoding)
     key = jax.random.key_data(
       jax.random.key(request.seed if request.temperature else 0)
     )
     sequence = session.open(self._context)
-    try:
-      session.ask(sequence, Request(ids, np.asarray(key)))
-      while sequence.request:
-        session.step()
-    except BaseException:
-      self._session.cache_clear()  # An interrupted one cannot go on.
-      raise
-    session.close(sequence)
+    session.ask(sequence, Request(ids, np.asarray(key)))
+    while sequence.request:
+      session.step()
     chat, written = self._policy.actions.chat, sequence.tokens(len(ids))
     markup = self._words.special.union(chat.stop_ids)
     text = self._words.decode(
@@ -137,13 +133,8 @@ class _LocalModel:
     actions = ActionSpace(agent, self._policy.actions.chat, Grammar({}))
     policy = dataclasses.replace(self._policy, actions=actions)
     model = sizes.of(policy)
-    return Engine(
-      policy, Placement(policy), model, sizes.choose(model, 1, self._context)
-    )
-
-  def _new_session(self, budget: int, temperature: float) -> Session:
-    """It is kept, so that a later request finds the pages of the same instructions."""
-    return Session(self._engine(budget, temperature), self._for_decoding)
+    chosen = sizes.choose(model, 1, self._context, self._context, self._context)
+    return Engine(policy, Placement(policy), model, chosen)
 
   @functools.cached_property
   def _for_decoding(self) -> Weights:

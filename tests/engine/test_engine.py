@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from arl_jax import UsageError, sharding
+from arl_jax import sharding
 from arl_jax.engine import sizes
 from arl_jax.engine.placement import Placement
 from arl_jax.engine.programs import Engine
@@ -40,7 +40,9 @@ def engine(name, pages, mesh=(1, 1, 1), **changes):
   policy = dataclasses.replace(
     agent(name)[0], mesh=sharding.make_mesh(*mesh), **changes
   )
-  shapes = sizes.Sizes(page=8, pages=pages, longest=160, rows=8, budgets=(4, 32))
+  shapes = sizes.Sizes(
+    page=8, pages=pages, width=min(pages, 20), longest=160, rows=8, budgets=(4, 32)
+  )
   return Engine(policy, Placement(policy), sizes.of(policy), shapes)
 
 
@@ -113,7 +115,7 @@ def play(engine, weights, seed):
       else:
         due.add(i)
   for scheduler in session.schedulers:
-    assert (scheduler.pages.free, scheduler.pages.references) == (engine.sizes.pages, 0)
+    assert (scheduler.pages.held, scheduler.pages.references) == (0, 0)
   return [sequences[i].tokens() for i in range(COUNT)], values, session.usage
 
 
@@ -182,12 +184,31 @@ def test_a_shared_prompt_is_read_once_and_counted_once():
   }
 
 
-def test_the_pool_is_what_fits_and_can_be_used_and_holds_a_context(monkeypatch):
+def test_the_pool_is_what_fits_and_is_likely_to_be_used(monkeypatch):
   monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
   model = sizes.ModelSizes(1, 1, 1, 1, weights=10**9, weight_bytes=0, token_bytes=1000)
-  choose = functools.partial(sizes.choose, model, sequences=100, context=640)
-  pools = [choose(memory=x).pages * 64 for x in (0, 6_400_000, 10**12)]
-  assert pools == [640, 6400, 64_000]
-  assert choose(cache_tokens=1280, memory=0).pages == 20
-  with pytest.raises(UsageError, match=r"Raise --rollout\.cache_tokens"):
-    choose(cache_tokens=639)
+  choose = functools.partial(sizes.choose, model, 100, longest=2**18, usual=640)
+  pools = [choose(memory=x).pages * 64 for x in (-1, 6_400_000, 10**12)]
+  assert pools == [2048, 6400, 64_000]
+  given = choose(cache_tokens=1280, memory=0)
+  assert [given.holding(x)[1:3] for x in (640, 641, 1280, 1281, 10**9)] == [
+    *[(20, 10), (20, 16), (20, 20), (32, 32), (4096, 4096)]
+  ]
+  assert given.budgets == (64, 128, 512, 2048)
+
+
+@pytest.mark.slow
+def test_a_pool_grows_for_a_context_that_is_longer_than_it(caplog):
+  check("free", engine("free", 6), 1)
+  assert "outgrown the KV cache" in caplog.text
+
+
+def test_a_model_too_large_to_copy_stays_split_with_a_warning(monkeypatch, caplog):
+  def built(memory):
+    monkeypatch.setattr("arl_jax.run.system.machine.device_memory", lambda: memory)
+    return agents.learner(env__name="hosted_guess", mesh__fsdp=2).play.engine
+
+  roomy = built(10**9)
+  assert (roomy.placement.shards, caplog.text) == (2, "")
+  assert built(sizes.of(roomy.policy).weight_bytes).placement.shards == 1
+  assert "Raise --mesh.tensor" in caplog.text

@@ -44,7 +44,7 @@ def tick(scheduler):
 
 
 def test_decoding_comes_first_and_a_long_observation_fills_the_rest():
-  scheduler = Scheduler(Sizes(4, 100, 100, rows=4, budgets=(2, 4, 16)))
+  scheduler = Scheduler(Sizes(4, 100, 25, 100, rows=4, budgets=(2, 4, 16)))
   short = ask(scheduler, [1, 2, 3])
   assert tick(scheduler) == {short: 2}
   long = ask(scheduler, [*range(20)])
@@ -54,7 +54,7 @@ def test_decoding_comes_first_and_a_long_observation_fills_the_rest():
 
 
 def test_the_youngest_gives_up_its_pages_and_is_read_again():
-  scheduler = Scheduler(Sizes(4, 3, 12, rows=4, budgets=(16,)))
+  scheduler = Scheduler(Sizes(4, 3, 3, 12, rows=4, budgets=(16,)))
   old, middle, young = (ask(scheduler, [i] * n) for i, n in enumerate([4, 2, 2]))
   assert tick(scheduler) == {old: 4, middle: 2, young: 2}
   assert tick(scheduler) == {old: 1, middle: 1}

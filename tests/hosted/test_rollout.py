@@ -209,6 +209,19 @@ def test_other_prompts_and_turns_compile_nothing(acting):
 
 
 @pytest.mark.slow
+def test_a_small_pool_few_workers_and_eager_reading_play_the_same_episodes(acting):
+  built, state, _ = acting
+  chosen = [1, 0, 1, 1, 0, 1]
+  changes = {"cache_tokens": CONTEXT, "workers": 10, "cohorts": 99}
+  config = dataclasses.replace(built.play.config, **changes)
+  tight = hosted.HostedRollout(built.policy, built.play.env, config, Windowing())
+  got, want = (agents.hosted_batch(x, state, chosen) for x in (tight, built.play))
+  assert got.usage["recomputed"] > 0 == want.usage["recomputed"]
+  assert agents.contexts(got.trajectory) == agents.contexts(want.trajectory)
+  np.testing.assert_array_equal(got.trajectory.returns, want.trajectory.returns)
+
+
+@pytest.mark.slow
 def test_with_one_context_a_long_episode_is_cut_and_the_critic_sees_on(acting):
   built, state, _ = acting
   config = dataclasses.replace(built.play.config, contexts=1)

@@ -61,6 +61,13 @@ def test_a_resumed_run_has_the_same_tasks_samples_and_weights(straight, tmp_path
   assert len({*first_groups[:4]}) == len({*first_groups[4:]}) == 4
   assert first_groups[:4] != first_groups[4:]
   assert max(x["logprob_gap"] for x in commands.metrics(tmp_path)) < 1e-5
+  last = json.loads((tmp_path / "metrics.jsonl").read_text().splitlines()[-1])
+  assert (
+    0 < last["rollout_seconds"] + last["update_seconds"] < last["step_seconds"] + 1e-3
+  )
+  assert all(
+    0 < last[f"{x}_utilization"] <= 1 for x in ("token", "cache", "update_token")
+  )
 
 
 @pytest.mark.slow
@@ -187,6 +194,11 @@ def test_a_test_task_that_occurs_in_training_is_reported(tmp_path):
     ({"rollout__ahead": 1, "algo__name": "dapo"}, "cannot run ahead"),
     ({"algo__replay_groups": 2}, "--rollout.context"),
     ({"env__name": "guess", "rollout__ahead": 1}, "guess-v0 is compiled"),
+    ({"env__name": "guess", "rollout__cache_tokens": 99}, "guess-v0 is compiled"),
+    (
+      {"rollout__cache_tokens": 99, "rollout__context": 128},
+      "Raise --rollout.cache_tokens",
+    ),
     ({"env__name": "guess", "tasks__path": "a.csv"}, "guess-v0 is compiled"),
     ({"env__name": "guess+hosted_guess"}, "hosted_guess is hosted"),
     ({"env__name": "tasks"}, "--tasks.path"),

@@ -68,7 +68,8 @@ def test_two_processes_train_like_one_and_resume_after_one_is_killed(tmp_path):
 
 
 @pytest.mark.slow
-def test_two_processes_each_run_their_own_rows_environments(tmp_path):
+@pytest.mark.parametrize("axis", ["fsdp", "tensor"])  # Alone, and as one engine.
+def test_two_processes_each_run_their_own_rows_environments(tmp_path, axis):
   def run(name):
     return [
       "train",
@@ -80,7 +81,7 @@ def test_two_processes_each_run_their_own_rows_environments(tmp_path):
       "--rollout.groups=4",
       "--rollout.group_size=2",
       "--rollout.ahead=1",
-      "--mesh.fsdp=2",
+      f"--mesh.{axis}=2",
       "--train.steps=6",
       f"--workdir={tmp_path / name}",
     ]

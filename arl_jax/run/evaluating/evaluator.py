@@ -39,9 +39,7 @@ class Evaluator:
     self.config, self.parts, samples = config, parts, config.eval.samples
 
     def rollout(groups: int) -> Rollout:
-      batch = dataclasses.replace(
-        config.rollout, groups=groups, group_size=samples, ahead=0
-      )
+      batch = dataclasses.replace(config.rollout, groups=groups, group_size=samples)
       search = dataclasses.replace(config.search, episodes=samples)
       test = dataclasses.replace(config, rollout=batch, search=search)
       return build.rollout(test, parts, training=False)

@@ -12,7 +12,6 @@ import jax
 import jax.numpy as jnp
 import psutil
 
-from arl_jax.config.root import Config
 from arl_jax.engine import sizes
 from arl_jax.errors import UsageError
 from arl_jax.learn.loader import ModelLoader
@@ -41,7 +40,7 @@ def in_loading(state: TrainState) -> int:
 
 
 def for_cache(
-  config: Config, loader: ModelLoader, others: Iterable[ModelLoader]
+  ahead: int, loader: ModelLoader, others: Iterable[ModelLoader]
 ) -> int | None:
   """The bytes that an accelerator has for one batch's KV cache; `None` on a CPU.
 
@@ -49,6 +48,7 @@ def for_cache(
   """
   if not (total := machine.device_memory()):
     return None
+  total = -machine.all_max(-(total >> 20)) << 20  # The least of all hosts.
   policy, model = loader.policy, loader.abstract["model"]
   cast = jnp.dtype(policy.dtype).itemsize / 4
   # A trained weight has two moments, and perhaps a reference copy.
@@ -59,8 +59,8 @@ def for_cache(
   )
   state = sum(jax.tree.leaves(held)) + cast * on_device([x.abstract for x in others])
   copy = cast * on_device(model) if policy.gathers else sizes.of(policy).weight_bytes
-  # Batches that run ahead stay during the update, and leave half of the room to that.
-  ahead = config.rollout.ahead
+  # Batches that run ahead stay during the update, and leave half of the room to that,
+  # or to an evaluation.
   return int((_USABLE * total - state) / (2 * (ahead + 1) if ahead else 1) - copy)
 
 
