@@ -284,10 +284,10 @@ def test_sampling_follows_the_seed_and_compiles_once(talker):
 
   tosses = [toss(seed) for seed in range(12)]
   assert {"heads", "tails"} <= set(tosses)
-  compiled = local_models._generate._cache_size()
   assert [toss(seed) for seed in range(12)] == tosses
   toss(0, "Toss. " * 9)
-  assert local_models._generate._cache_size() == compiled
+  engine = local_models._open(str(talker))._engine(1, 1)
+  assert engine.tick._cache_size() == len(engine.sizes.budgets)
 
 
 @pytest.mark.slow
