@@ -32,6 +32,9 @@ _STEPS = flags.DEFINE_integer("steps", 4, "Steps; the first is not timed.", 2)
 _PEER_STEPS = flags.DEFINE_integer(
   "peer_steps", None, "Steps of TRL on answers and agent. A single one is timed.", 1
 )
+_ROLLOUTS = flags.DEFINE_list(
+  "trl_rollouts", "generate,cached,continuous", "TRL's rollouts on answers and agent."
+)
 _GROWTH = flags.DEFINE_bool("growth", False, "Also time 10 x the episodes and turns.")
 _RANDOM_MODEL = flags.DEFINE_enum(
   "random_model",
@@ -167,9 +170,8 @@ def _compare_uneven(name: str, common: list[str], dtype: str) -> list[str]:
     f"--steps={_PEER_STEPS.value or _STEPS.value}",
     f"--framing={ours['framing']}",
   ]
-  for kind in ("generate", "cached" if name == "agent" else "continuous") * bool(
-    _TRL.value
-  ):
+  kinds = "generate", "cached" if name == "agent" else "continuous"
+  for kind in (x for x in kinds if _TRL.value and x in _ROLLOUTS.value):
     command = str(_TRL.value), "trl_uneven", f"--rollout={kind}", *common
     results[f"TRL, {kind}"] = result = _measure(f"{name}.trl_{kind}", *command)
     for count in ("sampled_tokens", "context_tokens") * (name == "agent"):
