@@ -20,6 +20,10 @@ class InfrastructureError(Exception):
   """
 
 
+class ActionError(ValueError):
+  """A fault that the agent's action caused. The episode is trained on as a failure."""
+
+
 def check_at_least(low: int, **options: float) -> None:
   """Refuses any of the options that is below `low`."""
   for name, value in options.items():

@@ -41,7 +41,8 @@ def _growth() -> dict[str, dict[str, float]]:
         BatchSpec(jax.random.key(0), (0,), (0, groups)),
         time.perf_counter(),
       )
-      usage = play.finish(play.start(snapshot, play.draw_tasks(spec), spec)).usage
+      play.start(play.draw_tasks(spec), spec)
+      usage = play.finish(snapshot).usage
       seconds = time.perf_counter() - started
       results[f"{groups} groups"] = {"rollout_seconds": seconds, **utilization(usage)}
   return results

@@ -19,7 +19,8 @@ from absl import app, logging
 
 import arl_jax
 from arl_jax.engine import sizes
-from arl_jax.rollout.hosted import Flight, HostedBatch, HostedRollout
+from arl_jax.rollout.base import Snapshot
+from arl_jax.rollout.hosted import HostedBatch, HostedRollout
 from arl_jax.rollout.playing import Steering
 from arl_jax.sampling.generation import NextToken
 from arl_jax.sampling.policy import Policy
@@ -50,7 +51,7 @@ class _Held(Steering):
     return jnp.where(stop < 0, ids, stop), log_prob * (stop < 0), source
 
 
-def rollout(held: bool, work: list[dict[str, int]], period: int = 2**30) -> Any:
+def rollout(held: bool, work: list[dict[str, int]], period: int) -> Any:
   """A rollout class that notes each batch's `work`.
 
   It may be `held` to the lengths of `agent`, which repeat after `period` episodes.
@@ -61,9 +62,10 @@ def rollout(held: bool, work: list[dict[str, int]], period: int = 2**30) -> Any:
       everything: Any = *arguments, _Held(policy, period) if held else None
       super().__init__(policy, *everything)
 
-    def finish(self, flight: Flight) -> HostedBatch:
-      batch = super().finish(flight)
-      workers = sum(x.memory_full_info().uss for x in psutil.Process().children())
+    def finish(self, snapshot: Snapshot) -> HostedBatch:
+      batch = super().finish(snapshot)
+      children = psutil.Process().children(recursive=True)
+      workers = sum(x.memory_full_info().pss for x in children)
       work.append(_work(self.policy, batch.trajectory) | {"worker_bytes": workers})
       return batch
 
@@ -134,7 +136,8 @@ def main(argv: list[str]) -> None:
   work: list[dict[str, int]] = []
   with tempfile.TemporaryDirectory() as workdir:
     settings, framing = config(name, groups, workdir)
-    with mock.patch("arl_jax.run.build.HostedRollout", rollout(name == "agent", work)):
+    kind = rollout(name == "agent", work, groups * workloads.GROUP_SIZE)
+    with mock.patch("arl_jax.run.build.HostedRollout", kind):
       arl_jax.train(settings)
     log = pathlib.Path(workdir, "metrics.jsonl").read_text()
   lines = [json.loads(line) for line in log.splitlines()]

@@ -254,7 +254,8 @@ def hosted_batch(rollout, state, chosen):
   key = jax.random.fold_in(step.step_key(state.seed, 0), step.ROLLOUT)
   tasks = Tasks(np.c_[chosen, np.ones_like(chosen)], np.ones_like(chosen), {})
   with contextlib.closing(rollout):
-    return rollout.finish(rollout.start(state.snapshot, tasks, BatchSpec(key)))
+    rollout.start(tasks, BatchSpec(key))
+    return rollout.finish(state.snapshot)
 
 
 def play(rollout, weights):

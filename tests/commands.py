@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 
+import jax
 import numpy as np
 import orbax.checkpoint.experimental.v1 as ocp
 import resources
@@ -66,6 +67,11 @@ def wait_until(process, condition):
     assert process.poll() is None, process.stdout.read()
     assert time.monotonic() < deadline
     time.sleep(0.002)
+
+
+def task_seed(seed):
+  """What shuffles the tasks of a run with this `--seed`."""
+  return tuple(jax.random.key_data(jax.random.split(jax.random.key(seed))[1]).tolist())
 
 
 def steps_logged(workdir):

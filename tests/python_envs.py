@@ -1,5 +1,6 @@
 """Hosted environments that misbehave on request. Workers import this: keep it light."""
 
+import asyncio
 import os
 import pathlib
 import random
@@ -124,3 +125,114 @@ class Lamp(Coin):
     import numpy as np
 
     return np.full((3, 5, 3), [255, 0, 0] if self.side == "a" else [0, 0, 255], "u1")
+
+
+class AsyncActing(Acting):
+  """`Acting` with coroutines. `block` holds up its worker's whole event loop."""
+
+  def generate(self, test):
+    return [{"do": kind, "test": test} for kind in ("fine", "die", "hang", "block")]
+
+  async def reset(self, task, seed):
+    await asyncio.sleep(0)
+    return super().reset(task, seed)
+
+  async def step(self, action):
+    if self.turn and self.task["do"] in ("hang", "block"):
+      await asyncio.sleep(0.05)
+      time.sleep(600 * (self.task["do"] == "block"))
+      await asyncio.sleep(600)
+    await asyncio.sleep(0.2 * self.turn * (self.task["do"] == "fine"))
+    return super().step(action)
+
+  async def close(self):
+    pathlib.Path(self.task.get("closed", os.devnull)).write_text("closed")
+
+
+class AsyncMeeting(HostedEnv):
+  """A step returns its pid, once `count` episodes of its process are in theirs."""
+
+  arrived = 0
+
+  async def reset(self, task, seed):
+    self.count = task["count"]
+    return "Go."
+
+  async def step(self, action):
+    AsyncMeeting.arrived += 1
+    while AsyncMeeting.arrived < self.count:
+      await asyncio.sleep(0.01)
+    said = consult.complete("judge", [{"role": "user", "content": action}])
+    return Step(f"{os.getpid()} {said}", 1.0, True)
+
+
+class Gated(Coin):
+  """Writes a file for each step. A task's first step waits for the files in `gates`."""
+
+  def __init__(self, folder: str, gates: dict, tasks: int = 8):
+    super().__init__()
+    self.folder, self.gates, self.tasks = pathlib.Path(folder), gates, tasks
+
+  def generate(self, test):
+    return [{"side": "z", "number": i} for i in range(self.tasks)]
+
+  def reset(self, task, seed):
+    self.number, self.turn = task["number"], 0
+    return super().reset(task, seed)
+
+  def step(self, action):
+    while not (self.folder / self.gates.get(str(self.number), "")).exists():
+      time.sleep(0.01)
+    self.turn += 1
+    (self.folder / f"{self.number}.{self.turn}").touch()
+    return Step("No.", self.rng.random())
+
+
+class Winning(Coin):
+  """Wins in turn 2. While the file `hold` is there, that turn waits, and says so."""
+
+  def __init__(self, hold: str):
+    super().__init__()
+    self.hold = pathlib.Path(hold)
+
+  def reset(self, task, seed):
+    self.turn = 0
+    return super().reset(task, seed)
+
+  def step(self, action):
+    self.turn += 1
+    while self.turn == 2 and self.hold.exists():
+      self.hold.with_suffix(".reached").touch()
+      time.sleep(0.01)
+    return Step("Go on.", float(self.turn == 2), self.turn == 2)
+
+
+class Raising(Coin):
+  """Task n raises an exception of its own. With `even`, odd tasks are always solved."""
+
+  def __init__(self, even: bool = False):
+    super().__init__()
+    self.even = even
+
+  def generate(self, test):
+    return [{"side": "a", "number": i} for i in range(11)]
+
+  def reset(self, task, seed):
+    self.number = task["number"]
+    return super().reset(task, seed)
+
+  def step(self, action):
+    if not self.even:
+      raise ValueError(f"bug {self.number} on {action!r}")
+    return Step("Done.", self.number % 2, True)
+
+
+async def lookup(word: str) -> str:
+  """Looks a word up."""
+  await asyncio.sleep(0)
+  return f"{word} in {os.getpid()}"
+
+
+def strict_grader(response, answer):
+  """Raises on a reply of an odd length."""
+  return int("1" + "x" * (len(response) % 2))

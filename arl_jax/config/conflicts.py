@@ -1,11 +1,12 @@
 """The combinations of settings, and of settings and environments, that are refused."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from arl_jax.config.data import TasksConfig
 from arl_jax.config.env import PerturbConfig
 from arl_jax.config.features import SELF, CurriculumConfig
+from arl_jax.config.rollout import RolloutConfig
 from arl_jax.config.root import Config
 from arl_jax.errors import UsageError
 
@@ -137,6 +138,16 @@ def _check_compiled(config: Config, env: Any) -> None:
       f"{config.env.name} is compiled, and takes neither the tasks flags nor "
       "rollout.ahead. Leave them out, or choose a hosted one, such as --env.name=tasks."
     )
+  hosted_only = {
+    "rollout": (RolloutConfig(), "schedule", "processes", "on_error"),
+    "curriculum": (CurriculumConfig(), "solved_after", "revisit"),
+  }
+  for section, (default, *names) in hosted_only.items():
+    for name in _changed(getattr(config, section), default, names):
+      raise UsageError(
+        f"{config.env.name} is compiled, and only a hosted environment takes "
+        f"{section}.{name}. Leave it out."
+      )
   if config.rollout.cache_tokens:
     raise UsageError(
       f"{config.env.name} is compiled, and its KV cache has a row for each episode. "
@@ -150,7 +161,22 @@ def _check_compiled(config: Config, env: Any) -> None:
     )
 
 
+def _changed(settings: Any, default: Any, names: Iterable[Any]) -> list[str]:
+  return [x for x in names if getattr(settings, x) != getattr(default, x)]
+
+
 def _check_hosted(config: Config, training: bool) -> None:
+  curriculum = config.curriculum
+  if curriculum.adaptive and _changed(
+    curriculum, CurriculumConfig(), ["target", "rate"]
+  ):
+    raise UsageError(
+      "curriculum.target and rate adapt a compiled environment's difficulty. Leave "
+      "them out, and see --curriculum.solved_after."
+    )
+  if not curriculum.adaptive:
+    for name in _changed(curriculum, CurriculumConfig(), ["solved_after", "revisit"]):
+      raise UsageError(f"curriculum.{name} needs --curriculum.adaptive. Set that too.")
   if training and config.algo.replay_groups and not config.rollout.context:
     raise UsageError(
       "algo.replay_groups keeps episodes at their largest size. Bound that with "

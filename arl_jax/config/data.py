@@ -1,8 +1,36 @@
 """The `tasks`, `data` and `demos` flags: where tasks and examples come from."""
 
+import math
+import re
+from typing import Any, NamedTuple
+
 from arl_jax.config.base import Settings, section, setting
 from arl_jax.config.optimizer import OPTIMIZERS
-from arl_jax.errors import UsageError
+from arl_jax.errors import UsageError, located, unknown
+
+# Metrics that begin with these names have another meaning.
+_RESERVED = [
+  "cost",
+  "ending",
+  "eval",
+  "faults",
+  "reward",
+  "sampled",
+  "searched",
+  "solver",
+]
+
+
+class SourceConfig(NamedTuple):
+  """An entry of `tasks.sources`, with the run's own settings for what it leaves out."""
+
+  env: str
+  options: dict[str, Any]
+  weight: float
+  path: str
+  test_path: str
+  test_share: float
+  columns: dict[str, str]
 
 
 @section("tasks.")
@@ -19,11 +47,43 @@ class TasksConfig(Settings):
   columns: dict[str, str] = setting({})
   """Maps fields to the dataset's columns: {prompt: question}, or
   --tasks.columns.prompt=question."""
+  sources: dict[str, Any] = setting({})
+  """A mixture of datasets and environments by name, as in {easy: {path: a.csv, weight:
+  3}} or --tasks.sources.easy.path=a.csv. Each may also set env, options, test_path,
+  test_share and columns. One of weight 0 is an evaluation set."""
 
   def __post_init__(self) -> None:
     super().__post_init__()
     if not all(isinstance(x, str) for x in self.columns.values()):
       raise UsageError(f"tasks.columns takes names of columns, not {self.columns}.")
+    for name, entries in self.sources.items():
+      with located(f"tasks.sources.{name}"):
+        _check_source(name, entries)
+
+
+def _check_source(name: Any, entries: Any) -> None:
+  if not (isinstance(name, str) and re.fullmatch(r"[\w-]+", name)) or name in _RESERVED:
+    raise UsageError("Choose another name, of letters, digits, _ and -.")
+  if not isinstance(entries, dict):
+    raise UsageError(f"It takes entries such as {{path: a.csv}}, not {entries!r}.")
+  for key, x in entries.items():
+    if key not in SourceConfig._fields:
+      raise unknown("setting of a source", key, SourceConfig._fields)
+    if key in ("weight", "test_share"):
+      most = math.inf if key == "weight" else 0.9
+      fits = type(x) in (int, float) and 0 <= x <= most and x < math.inf
+      kind = "a number of at least 0" if key == "weight" else "a number from 0 to 0.9"
+    elif key == "columns":
+      fits = isinstance(x, dict) and all(isinstance(y, str) for y in x.values())
+      kind = "names of columns, as in {prompt: question}"
+    elif key == "options":
+      fits, kind = isinstance(x, dict), "entries such as {size: 5}"
+    else:
+      fits, kind = isinstance(x, str), "text"
+    if not fits:
+      raise UsageError(f"{key} takes {kind}, not {x!r}.")
+  if entries.get("weight") == 0 and entries.get("path") and entries.get("test_path"):
+    raise UsageError("With weight 0 it is only for evaluation. Leave out its path.")
 
 
 @section("data.")

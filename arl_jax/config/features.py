@@ -120,11 +120,16 @@ class CurriculumConfig(Settings):
   """The curriculum, which chooses the training tasks. Evaluation ignores it."""
 
   adaptive: bool = setting(False)
-  """Start at difficulty 1, and adapt the difficulty to the success rate."""
+  """Start at difficulty 1, and adapt the difficulty to the success rate. In a hosted
+  environment, stop drawing the tasks that are always solved."""
   target: float = setting(0.5, least=0, most=1)
   """The success rate that the adaptive curriculum aims for."""
   rate: float = setting(0.1, above=0)
   """After each step, the difficulty moves by this rate times (success - target)."""
+  solved_after: int = setting(1, least=1, most=100)
+  """Hosted: a task counts as solved after this many groups in a row with no failure."""
+  revisit: float = setting(0.1, least=0, most=1)
+  """Hosted: the chance that a solved task is still played when its turn comes."""
   pool: int = setting(0, least=0, most=2**20)
   """The size of a pool of sometimes-solved tasks to sample again; 0 for no pool."""
   pool_share: float = setting(0.5, above=0, most=0.95)

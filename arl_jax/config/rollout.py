@@ -24,20 +24,38 @@ class RolloutConfig(Settings):
   choices: int = setting(64, least=2)
   """Hosted: the maximum number of allowed next tokens in constrained decoding."""
   workers: int = setting(0, least=0)
-  """Hosted: the limit on a batch's parallel episodes on each host; 0 for no limit."""
+  """Hosted: the limit on live episodes on each host; 0 for no limit."""
+  processes: int = setting(4, least=0)
+  """Hosted: the number of worker processes that an async environment's episodes share
+  on each host; 0 gives each live episode its own."""
+  schedule: str = setting("ordered", choices=("ordered", "eager"))
+  """Hosted: when environments' answers are read. 'ordered' ignores the clock, and
+  repeats bit for bit. 'eager' reads each as it arrives, which suits slow tools."""
   cohorts: int = setting(2, least=1)
-  """Hosted: environments' answers are read when one in this many live episodes is
-  waiting for one. 1 waits for the whole batch's turn, which suits very slow tools."""
+  """Hosted, under 'ordered': answers are read when one in this many live episodes is
+  waiting for one. 1 waits for the whole batch's turn."""
   cache_tokens: int = setting(0, least=0)
   """Hosted: the size of the paged KV cache on each data shard, in tokens. 0 means what
   fits and the batch can use."""
   ahead: int = setting(0, least=0, most=64)
-  """Hosted: asynchronous rollouts. The number of later batches that are sampled early,
-  with stale weights."""
+  """Hosted: asynchronous rollouts. Episodes go on across updates, and are trained on at
+  most this many steps after they began."""
+  on_error: str = setting("skip", choices=("skip", "fail"))
+  """Hosted: what becomes of an episode whose grader or step raises. 'skip' leaves it
+  out of the loss and the baseline. 'fail' trains on it as an invalid action."""
   step_timeout: float = setting(30.0, above=0)
   """Hosted: the timeout for one environment step, in seconds."""
   reset_timeout: float = setting(300.0, above=0)
   """Hosted: the timeout for one environment reset, in seconds."""
+
+  @property
+  def backlog(self) -> int:
+    """Under `eager`, the groups that stay in play during an update.
+
+    It is half of what `ahead` allows. With all of it, every group would be needed at
+    its last step, and no step could take the ready groups first.
+    """
+    return -(-self.ahead * self.groups // 2) * (self.schedule == "eager")
 
   def context_within(self, readable: int) -> int:
     """`context`, or if that is 0 the model's maximum context length, `readable`."""

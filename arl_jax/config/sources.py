@@ -19,9 +19,9 @@ from arl_jax.errors import UsageError, located, unknown
 FORMAT_VERSION = 1
 """The format version of a run folder's config, metrics, checkpoints and episodes."""
 
-OPTIONS, COLUMNS = "env.options", "tasks.columns"
-ENTRIES = (f"{OPTIONS}.", f"{COLUMNS}.")
-"""The prefixes of flags that set a single entry of those two dicts."""
+OPTIONS, COLUMNS, SOURCES = _DICTS = "env.options", "tasks.columns", "tasks.sources"
+ENTRIES = tuple(f"{name}." for name in _DICTS)
+"""The prefixes of flags that set a single entry of those dicts."""
 
 _PACKAGE = pathlib.Path(__file__).parents[1]
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True}
@@ -73,7 +73,15 @@ def override(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> Config:
   if _family(given.get("env.name", before)) != _family(before):
     values.pop(OPTIONS, None)
   joined = {x: values.get(x, {}) | given.get(x, {}) for x in (OPTIONS, COLUMNS)}
+  joined[SOURCES] = _merged(values.get(SOURCES, {}), given.get(SOURCES, {}))
   return unflatten(values | given | joined)
+
+
+def _merged(old: Any, new: Any) -> Any:
+  """Nested dicts as one, in which the new values win."""
+  if not (isinstance(old, dict) and isinstance(new, dict)):
+    return new
+  return old | {key: _merged(old.get(key), x) for key, x in new.items()}
 
 
 def read(source: bytes, where: str) -> dict[str, Any]:
@@ -130,7 +138,12 @@ def _convert(raw: Mapping[str, Any]) -> dict[str, Any]:
   values: dict[str, Any] = {}
   entries: dict[str, dict[str, Any]] = {}
   for name, value in raw.items():
-    if name.startswith(ENTRIES):
+    if name.startswith(f"{SOURCES}."):
+      value = _structure(name, value, typed=not name.endswith("path"))
+      for key in reversed(name.split(".")[2:]):
+        value = {key: value}
+      entries[SOURCES] = _merged(entries.get(SOURCES), value)
+    elif name.startswith(ENTRIES):
       field = OPTIONS if name.startswith(OPTIONS) else COLUMNS
       value = _structure(name, value, typed=field == OPTIONS)
       entries.setdefault(field, {})[name.removeprefix(field + ".")] = value
@@ -139,8 +152,9 @@ def _convert(raw: Mapping[str, Any]) -> dict[str, Any]:
     else:
       raise unknown_setting("key", name)
   for field, single in entries.items():
-    values[field] = values.get(field, {}) | single
-  return {x: _by_name(values[x]) if x == OPTIONS else values[x] for x in values}
+    whole = values.get(field, {})
+    values[field] = _merged(whole, single) if field == SOURCES else whole | single
+  return {x: _by_name(y) if x in (OPTIONS, SOURCES) else y for x, y in values.items()}
 
 
 def _by_name(value: Any) -> Any:
@@ -149,6 +163,8 @@ def _by_name(value: Any) -> Any:
     return {key: _by_name(item) for key, item in value.items()}
   if isinstance(value, list | tuple):
     return type(value)(map(_by_name, value))
+  if isinstance(value, os.PathLike):
+    return os.fspath(value)
   return imports.name_of(value) if callable(value) else value
 
 
@@ -174,7 +190,7 @@ def _typed(name: str, value: Any) -> Any:
   field = FIELDS[name]
   kind: Any = typing.get_origin(field.type) or field.type
   if kind in (dict, tuple) or isinstance(value, yaml.Node):
-    value = _structure(name, value, typed=name == OPTIONS)
+    value = _structure(name, value, typed=name in (OPTIONS, SOURCES))
   if name == "train.hooks" and value and not isinstance(value, list | tuple):
     value = [x.strip() for x in value.split(",")] if isinstance(value, str) else [value]
   if isinstance(value, os.PathLike):

@@ -12,7 +12,7 @@ import urllib.request
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from arl_jax.errors import InfrastructureError, UsageError
+from arl_jax.errors import ActionError, InfrastructureError, UsageError
 
 # Not OPENAI_API_KEY, which would then be sent to whatever server a config names.
 KEY = "ARL_JAX_API_KEY"
@@ -60,8 +60,8 @@ def complete(url: str, messages: Sequence[Mapping[str, str]], **settings: Any) -
         "final address and the model's name, as in http://HOST/v1#NAME."
       )
     if status == 413 or (status in (400, 422) and _TOO_LONG.search(cause)):
-      # An InfrastructureError drops the episode, so long replies would go unjudged.
-      raise ValueError(f"{address} finds the request too long: {cause}")
+      # Any other error drops the episode, so long replies would go unjudged.
+      raise ActionError(f"{address} finds the request too long: {cause}")
     if status < 500 and status not in (408, 429):
       break
   raise InfrastructureError(f"{address} gave no reply: {cause}")

@@ -15,17 +15,16 @@ class Placement:
   """A mesh of data shards, each of which has a whole copy of the weights.
 
   Attributes:
-    alone: Whether this host has an engine of its own. If not, all hosts run one
-      together, and must make the same calls in the same order.
+    alone: Whether this host has an engine of its own. If one copy of the weights spans
+      hosts, they run one together, and must make the same calls in the same order.
     mesh: The engine's devices.
     shards: How many data shards it has. Weights that stay split make one of them all.
   """
 
-  def __init__(self, policy: Policy, together: bool = False):
-    """Hosts are `together` if asked to be, or if one copy of the weights spans them."""
+  def __init__(self, policy: Policy):
     copies = policy.mesh.devices.reshape(-1, policy.mesh.shape["tensor"])
     hosts = np.vectorize(lambda device: device.process_index)(copies)
-    spans = bool((hosts != hosts[:, :1]).any()) or policy.gathers or together
+    spans = bool((hosts != hosts[:, :1]).any()) or policy.gathers
     self.alone = not spans or jax.process_count() == 1
     if self.alone:
       copies = copies[hosts[:, 0] == jax.process_index()]

@@ -28,11 +28,15 @@ class Scheduler:
 
   def resize(self, sizes: Sizes) -> None:
     """Goes on with larger sizes. A pool of another size starts empty."""
-    if sizes.pages != self._sizes.pages:
-      for sequence in self.sequences:
-        self._evict(sequence)
-      self.pages = Pages(sizes.pages)
-    self._sizes = sizes
+    before, self._sizes = self._sizes, sizes
+    if sizes.pages != before.pages:
+      self.clear()
+
+  def clear(self) -> None:
+    """Empties the pool. The sequences stay open, and are read again."""
+    for sequence in self.sequences:
+      self._evict(sequence)
+    self.pages = Pages(self._sizes.pages)
 
   def goal(self, sequence: Sequence) -> int:
     """How many tokens must be read before the sequence can go on."""

@@ -1,4 +1,4 @@
-"""Runs an engine with one version of the weights: sequences in, and replies out."""
+"""Runs an engine: sequences in, and replies out."""
 
 import collections
 import dataclasses
@@ -21,8 +21,8 @@ from arl_jax.sampling.actions import Phase, Progress
 def utilization(usage: collections.Counter[str]) -> dict[str, float]:
   """The metrics of a `Session.usage`, or of a sum of them."""
   return {
-    "token_utilization": usage["tokens"] / max(usage["slots"], 1),
-    "cache_utilization": usage["cached"] / max(usage["allocated"], 1),
+    "token_utilization": usage["tokens"] / (usage["slots"] or np.nan),
+    "cache_utilization": usage["cached"] / (usage["allocated"] or np.nan),
     "recomputed_tokens": usage["recomputed"],
   }
 
@@ -35,11 +35,21 @@ class Session:
     usage: Counts of tokens and slots, for `utilization`.
   """
 
-  def __init__(self, engine: Engine, weights: Weights):
-    self._engine, self._weights, self._pool = engine, weights, None
+  def __init__(self, engine: Engine, weights: Weights | None):
+    self._engine, self._pool = engine, None
+    self._weights: Any = weights
     self._sizes = engine.sizes
     self.schedulers = [Scheduler(engine.sizes) for _ in range(engine.placement.shards)]
     self.usage: collections.Counter[str] = collections.Counter()
+
+  def load(self, weights: Weights | None) -> None:
+    """Goes on with other weights, or with none for a while. This frees the pool.
+
+    Open sequences are prefilled again, so each token comes from one version alone.
+    """
+    self._weights, self._pool = weights, None
+    for scheduler in self.schedulers:
+      scheduler.clear()
 
   def emptiest(self) -> int:
     """The data shard with the fewest sequences."""

@@ -32,6 +32,21 @@ class Worlds(NamedTuple):
   worlds: tuple[Any, ...]
 
 
+def checked_weights(members: Sequence[str], weights: Any) -> Sequence[float]:
+  """The option `weights` of a mixture."""
+  weights = [1] * len(members) if weights is None else weights
+  if not (
+    isinstance(weights, list | tuple)
+    and len(weights) == len(members)
+    and all(isinstance(x, int | float) and 0 < x < math.inf for x in weights)
+  ):
+    raise UsageError(
+      f"weights must list a number above 0 for each of {', '.join(members)}, as in "
+      f"{[1] * len(members)}; got {weights!r}."
+    )
+  return weights
+
+
 class Mixture(TextEnv):
   """Each member keeps its own rules, text, parser and held-out tasks.
 
@@ -40,18 +55,8 @@ class Mixture(TextEnv):
 
   def __init__(self, members: Mapping[str, TextEnv], weights: Sequence[float] | None):
     """`weights` are in the members' order; by default all weigh the same."""
-    weights = [1] * len(members) if weights is None else weights
-    if not (
-      isinstance(weights, list | tuple)
-      and len(weights) == len(members)
-      and all(isinstance(x, int | float) and 0 < x < math.inf for x in weights)
-    ):
-      raise UsageError(
-        f"weights must list a number above 0 for each of {', '.join(members)}, as in "
-        f"{[1] * len(members)}; got {weights!r}."
-      )
     self.members, self._envs = tuple(members), [*members.values()]
-    self._weights = weights
+    self._weights = checked_weights(self.members, weights)
     tasks: dict[str, Template] = {}
     replies: dict[str, Template] = {}
     commands: dict[str, Template] = {}

@@ -3,7 +3,7 @@
 import functools
 import inspect
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from arl_jax._utils import imports
@@ -37,12 +37,13 @@ def register(name: str, factory: Factory | str) -> None:
 
 def names(*, hosted: bool = False) -> list[str]:
   """The names of the compiled environments, or the hosted ones, without versions."""
-
-  def is_hosted(name: str) -> bool:
-    factory = resolve(name)[1]
-    return isinstance(factory, type) and issubclass(factory, HostedEnv)
-
   return [name for name in sorted(_REGISTRY) if is_hosted(name) == hosted]
+
+
+def is_hosted(name: str) -> bool:
+  """Whether a name stands for a subclass of `HostedEnv`."""
+  factory = resolve(name)[1]
+  return isinstance(factory, type) and issubclass(factory, HostedEnv)
 
 
 def resolve(name: str) -> tuple[str, Factory]:
@@ -94,8 +95,8 @@ def make(name: str, /, **options: Any) -> Any:
   return env
 
 
-def _mixture(members: Sequence[str], /, weights: Any = None, **options: Any) -> Mixture:
-  """Each member's options are under its bare name, or that of its class."""
+def short_names(members: Sequence[str], options: Mapping[str, Any]) -> list[str]:
+  """The names under which a mixture's options are: bare names, or those of classes."""
   short = [re.sub(r".*:|-v\d+$", "", member) for member in members]
   if len(set(short)) < len(short):
     raise UsageError(
@@ -109,7 +110,15 @@ def _mixture(members: Sequence[str], /, weights: Any = None, **options: Any) -> 
       raise UsageError(
         f"Option {name!r} takes entries such as {{size: 5}}, not {own!r}."
       )
+  return short
+
+
+def _mixture(members: Sequence[str], /, weights: Any = None, **options: Any) -> Mixture:
+  short = short_names(members, options)
   made = {x: make(y, **options.get(x, {})) for x, y in zip(short, members, strict=True)}
   for name in (x for x in made if isinstance(made[x], HostedEnv)):
-    raise UsageError(f"A mixture is compiled, and {name} is hosted. Train on it alone.")
+    raise UsageError(
+      f"{name} is hosted, and mixes only with other hosted environments. List those in "
+      "--tasks.sources."
+    )
   return Mixture(made, weights)

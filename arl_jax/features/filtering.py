@@ -62,7 +62,8 @@ def resample_on_host(most: int, trainer: Any, state: TrainState) -> Stepped:
     both = batch, played[-1]
     shape = Shape(*map(max, *map(Shape.of, both)))
     batch = jax.device_get(_refill(*(trainer.play.resized(x, shape) for x in both)))
-  totals = jax.tree.map(lambda *x: sum(x), *(_sums(x, ()) for x in played))
+  sums = (_sums(x, trainer.play.members) for x in played)
+  totals = jax.tree.map(lambda *x: sum(x), *sums)
   return state, summary.means(totals) | {"rounds": jnp.int32(len(played))}, batch
 
 

@@ -1,16 +1,24 @@
 """The base class of hosted environments, which are plain Python."""
 
 import abc
+import contextlib
+import inspect
 import json
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from arl_jax._utils.event_loop import wait
 from arl_jax.data import load_tasks
 from arl_jax.errors import UsageError, located
 
 Task = dict[str, Any]
 """One task, as plain data. All episodes of a group play the same task."""
+
+MAX_REWARD = 1e15
+"""The largest size of a reward. Sums of its square must fit into float32."""
+
+_Result = tuple[str, float, bool, bool, Mapping[str, Any]]
 
 
 class Step(NamedTuple):
@@ -36,12 +44,21 @@ class Step(NamedTuple):
   info: Mapping[str, Any] = {}
 
 
+class _Loaded(list[Task]):
+  """Tasks, with the file and the line of each."""
+
+  def __init__(self) -> None:
+    self.lines: list[str] = []
+
+
 class HostedEnv(abc.ABC):
-  """An environment that reads and writes text, in a process of its own.
+  """An environment that reads and writes text, in a worker process.
 
   The training process makes one instance, to check the options and to read the tasks.
-  Each worker makes its own, and reuses it for episode after episode. So `__init__`
-  should be quick, and leave starting a browser or a simulator to the first `reset`.
+  Each live episode has one of its own, which later episodes reuse. So `__init__` should
+  be quick, and leave starting a browser or a simulator to the first `reset`.
+
+  `reset`, `step` and `close` may be `async`.
 
   Attributes:
     max_turns: The number of turns after which an episode is truncated.
@@ -49,24 +66,27 @@ class HostedEnv(abc.ABC):
     closes_contexts: Whether `closes` in a step's info makes the next turn begin a
       fresh context.
     has_answers: Whether an episode ends in an answer that a vote can count.
+    worker_imports: Modules that are imported once, before the workers are forked. They
+      must start no threads and open no connections when imported.
   """
 
   max_turns: int = 8
   invalid_penalty: float = 0.1
   closes_contexts: bool = False
   has_answers: bool = True
+  worker_imports: Sequence[str] = ()
   hosted = True
   sends_images = False  # Set by a wrapper, for the worker to call `image`.
 
   @abc.abstractmethod
-  def reset(self, task: Task, seed: int) -> str:
+  def reset(self, task: Task, seed: int) -> str | Awaitable[str]:
     """Starts an episode, and returns the first message: the rules and the task.
 
     `seed` differs within a group. Use it for random events, never to choose the task.
     """
 
   @abc.abstractmethod
-  def step(self, action: str) -> tuple[str, float, bool, bool, Mapping[str, Any]]:
+  def step(self, action: str) -> _Result | Awaitable[_Result]:
     """Plays one turn, and returns a `Step`. `action` is whatever the model wrote."""
 
   def legal(self) -> Sequence[str] | None:
@@ -77,6 +97,15 @@ class HostedEnv(abc.ABC):
   def lists_commands(self) -> bool:
     """Whether the class overrides `legal`."""
     return type(self).legal is not HostedEnv.legal
+
+  @property
+  def shares_process(self) -> bool:
+    """Whether many episodes may run in one process; by default, if `step` is async."""
+    return inspect.iscoroutinefunction(self.step)
+
+  def prompt_of(self, task: Task) -> str:
+    """Text that a task's first message is sure to hold, to find those too long."""
+    return ""
 
   def image(self) -> Any:
     """`[height, width, 3]` uint8: what the agent sees now, beside the text."""
@@ -96,7 +125,7 @@ class HostedEnv(abc.ABC):
       "demonstrations in --data.path."
     )
 
-  def close(self) -> None:  # noqa: B027
+  def close(self) -> Awaitable[None] | None:  # noqa: B027
     """Stops whatever `reset` started."""
 
   def generate(self, test: bool) -> Sequence[Task]:
@@ -105,8 +134,9 @@ class HostedEnv(abc.ABC):
 
   def load(self, path: str, columns: Mapping[str, str]) -> Sequence[Task]:
     """The tasks in a file. `columns` maps the task's fields to the file's columns."""
-    tasks = []
+    tasks = _Loaded()
     for row in load_tasks(path, columns):
+      tasks.lines.append(str(row.where))
       with located(row.where):
         tasks.append(self.parse(row))
     return tasks
@@ -130,6 +160,30 @@ class HostedEnv(abc.ABC):
     return ()
 
 
+@contextlib.contextmanager
+def closing(env: HostedEnv) -> Iterator[HostedEnv]:
+  """`contextlib.closing`, also for an async `close`."""
+  try:
+    yield env
+  finally:
+    wait(env.close())
+
+
+def checked_reward(who: str, value: Any) -> float:
+  """A reward as a float.
+
+  >>> checked_reward("The grader", True)
+  1.0
+  """
+  with contextlib.suppress(TypeError, ValueError, OverflowError):
+    if hasattr(value, "__float__") and abs(float(value)) <= MAX_REWARD:
+      return float(value)
+  raise UsageError(
+    f"{who} gave the reward {value!r:.40}. Make it a bool or a number, of a size up to "
+    f"{MAX_REWARD:g}."
+  )
+
+
 def checked(env: HostedEnv, result: Any) -> Step:
   """Validates what an environment's `step` returned."""
   name = type(env).__name__
@@ -141,7 +195,7 @@ def checked(env: HostedEnv, result: Any) -> Step:
       f"{name} must give text as its observation and a dict as its info, not "
       f"{type(step.text).__name__} and {type(step.info).__name__}."
     )
-  return step
+  return step._replace(reward=checked_reward(f"{name}.step", step.reward))
 
 
 def as_text(task: Task) -> str:

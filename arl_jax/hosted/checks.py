@@ -1,13 +1,13 @@
 """The conformance check for hosted environments."""
 
-import contextlib
 import pickle
 import random
 from collections.abc import Sequence
 
 from arl_jax.errors import ContractError, InfrastructureError, UsageError
-from arl_jax.hosted import worker
-from arl_jax.hosted.base import HostedEnv, Task
+from arl_jax.hosted import answers
+from arl_jax.hosted.base import HostedEnv, Task, closing
+from arl_jax.hosted.messages import Reset, Seen
 
 _TASKS, _TURNS = 4, 6
 _GARBAGE = ("", " \n", "\0\ufffd", "{", "[]", "null", "-1e999", "'\";--", "x " * 2000)
@@ -15,7 +15,7 @@ _GARBAGE = ("", " \n", "\0\ufffd", "{", "[]", "null", "-1e999", "'\";--", "x " *
 
 def check(env: HostedEnv, tasks: Sequence[Task]) -> None:
   """Plays a few tasks twice each, in this process, with legal commands and garbage."""
-  with contextlib.closing(env):
+  with closing(env):
     for seed, task in enumerate(tasks[:_TASKS]):
       try:
         copy = pickle.loads(pickle.dumps(task))
@@ -28,8 +28,8 @@ def check(env: HostedEnv, tasks: Sequence[Task]) -> None:
         )
 
 
-def _play(env: HostedEnv, task: Task, seed: int) -> list[worker.Seen]:
-  rng, seen = random.Random(seed), [_answer(env, worker.Reset(task, seed))]
+def _play(env: HostedEnv, task: Task, seed: int) -> list[Seen]:
+  rng, seen = random.Random(seed), [_answer(env, Reset(task, seed))]
   for _ in range(min(env.max_turns, _TURNS)):
     choices = seen[-1].legal if seen[-1].legal and rng.random() < 0.5 else _GARBAGE
     seen.append(last := _answer(env, rng.choice(choices)))
@@ -38,15 +38,15 @@ def _play(env: HostedEnv, task: Task, seed: int) -> list[worker.Seen]:
   return seen
 
 
-def _answer(env: HostedEnv, request: worker.Reset | str) -> worker.Seen:
+def _answer(env: HostedEnv, request: Reset | str) -> Seen:
   try:
-    return worker.answer(env, request, constrained=True)
+    return answers.answer(env, request, constrained=True)
   except UsageError as error:
     raise ContractError(str(error)) from None
   except InfrastructureError:
     raise
   except Exception as error:
-    if isinstance(request, worker.Reset):
+    if isinstance(request, Reset):
       raise ContractError(f"reset raised {error!r}.") from error
     raise ContractError(
       f"step({request[:20]!r}) raised {error!r}. Answer a bad action with a message, "

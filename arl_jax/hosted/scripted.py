@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from arl_jax._utils.event_loop import wait
 from arl_jax.hosted.base import HostedEnv, Step, Task
 
 
@@ -41,7 +42,7 @@ def play(
   `player` is a function from the last observation to an action; or a list of actions,
   after which play stops; or `None` for the expert.
   """
-  text = first = env.reset(task, seed)
+  text = first = wait(env.reset(task, seed))
   tools, said, steps = list(env.tools()), [], []
   turns = len(player) if isinstance(player, Sequence) else env.max_turns
   for turn in range(min(turns, env.max_turns)):
@@ -49,7 +50,7 @@ def play(
       said.append(player[turn])
     else:
       said.append(player(text) if player else env.expert())
-    steps.append(step := Step(*env.step(said[-1])))
+    steps.append(step := Step(*wait(env.step(said[-1]))))
     if step.terminated or step.truncated or step.info.get("unsafe"):
       break
     text = step.text

@@ -1,86 +1,146 @@
-"""A run's tasks, split into training and test (held-out) tasks."""
+"""A run's tasks, from all its sources, and the order in which they are played."""
 
+import bisect
 import contextlib
 import functools
+import itertools
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 
-from arl_jax.config.data import TasksConfig
+from arl_jax.config.data import SourceConfig
 from arl_jax.data import order
 from arl_jax.errors import UsageError
-from arl_jax.hosted.base import HostedEnv, Task, as_text
+from arl_jax.hosted.base import Task, as_text
+from arl_jax.hosted.source import Source
+
+_NAMED = 5  # The most skipped tasks that the start-up message names.
 
 
 class TaskSet:
-  """Reads or generates an environment's tasks, when they are first needed."""
+  """The sources' tasks, end to end. A task is known by its index in `train` or `test`.
 
-  def __init__(self, env: HostedEnv, config: TasksConfig):
-    self._env, self._config = env, config
+  Attributes:
+    names: Those of the sources; none if the run has only one.
+    unfit: Says why a task cannot be played, or gives an empty text.
+  """
 
-  @property
+  def __init__(self, sources: Sequence[Source]):
+    self.sources, self._by_name = sources, {x.name: x for x in sources}
+    self.names = tuple(filter(None, self._by_name))
+    self.unfit: Callable[[Source, Task], str] = lambda *_: ""
+
+  @functools.cached_property
   def train(self) -> Sequence[Task]:
-    return self._split(False)
+    for x in self.sources:
+      if x.config.weight and not x.splits[0]:
+        raise _none(f"{x.name and f'of {x.name} '}is left to train on", x.splits[1])
+    return [task for x in self.sources for task in x.splits[0]]
 
-  @property
+  @functools.cached_property
   def test(self) -> Sequence[Task]:
-    return self._split(True)
+    if not (tasks := [task for x in self.sources for task in x.splits[1]]):
+      raise _none("is held out", self.train)
+    return tasks
 
   @functools.cached_property
   def fingerprint(self) -> int:
     """A hash of the training tasks, in their order."""
     return zlib.crc32("".join(map(as_text, self.train)).encode())
 
-  def hash(self, task: Task) -> int:
-    """A uint32 that equal tasks share."""
-    return order.digest(self._identity(task))
+  def starts(self, test: bool) -> list[int]:
+    """The index of each source's first task, and then the number of tasks."""
+    return [0, *itertools.accumulate(len(x.splits[test]) for x in self.sources)]
 
-  def leaked(self, trained_on: TasksConfig | None = None) -> list[str]:
+  def find(self, index: int, test: bool) -> tuple[int, Task]:
+    """The number of a task's source, and the task."""
+    task = (self.test if test else self.train)[index]
+    return bisect.bisect(self.starts(test), index) - 1, task
+
+  def draw(self, seed: tuple[int, ...], first: int, size: int, test: bool) -> list[int]:
+    """The indices of so many tasks, from position `first` of their stream on.
+
+    Training takes from the sources by weight, each in shuffled passes of its own. A
+    test takes from them in turn, so that a short test has some tasks of each.
+    """
+    if test:
+      every = _in_turn(seed, tuple(self.starts(True)))
+      return [every[i % len(self.test)] for i in range(first, first + size)]
+    weights, usable = [x.config.weight for x in self.sources], self.usable
+    return [
+      usable[i][order.shuffled(_own(seed, i), len(usable[i]), place, 1)[0]]
+      for i, place in order.interleaved(weights, first, size)
+    ]
+
+  @functools.cached_property
+  def usable(self) -> list[list[int]]:
+    """For each source, the indices of the training tasks that can be played."""
+    spans = [range(*x) for x in itertools.pairwise(self.starts(False))]
+    usable = [[i for i in x if i not in self._skipped] for x in spans]
+    for span, kept in zip(spans, usable, strict=True):
+      if span and not kept:
+        raise UsageError(f"No task can be played, such as {self._skipped[span[0]]}")
+    return usable
+
+  def leaked(self, trained_on: Mapping[str, SourceConfig] | None = None) -> list[str]:
     """The identities of the test tasks that are also training tasks.
 
     The training tasks of `trained_on`, a stored run's, count too if they still load.
     """
-    trained = set(map(self._identity, self._splits[0]))
-    if trained_on and trained_on != self._config:
+    trained = {x.identity(task) for x in self.sources for task in x.splits[0]}
+    for name, config in (trained_on or {}).items():
+      like = self._by_name.get(name, self.sources[0])
       with contextlib.suppress(UsageError):
-        trained.update(map(self._identity, TaskSet(self._env, trained_on).train))
-    return [x for x in map(self._identity, self._splits[1]) if x in trained]
+        if config != like.config:
+          tasks = Source(like.plain, like.recipe, config).splits[0]
+          trained.update(map(like.identity, tasks))
+    tested = (x.identity(task) for x in self.sources for task in x.splits[1])
+    return [x for x in tested if x in trained]
 
   def describe(self) -> str:
-    """The sizes of the two splits, with a warning if they overlap."""
-    text = f"There are {len(self.train):,} tasks to train on"
-    text += f", and {len(self._splits[1]):,} are held out."
+    """The sizes of the splits, with warnings for leaked and for skipped tasks."""
+    counts = len(self.train), self.starts(True)[-1]
+    lines = ["There are {:,} tasks to train on, and {:,} are held out.".format(*counts)]
+    total = sum(x.config.weight for x in self.sources)
+    lines += [
+      f"  {name}: {len(x.splits[0]):,} to train on, in {x.config.weight / total:.0%} "
+      f"of the groups, and {len(x.splits[1]):,} held out."
+      for name, x in zip(self.names, self.sources, strict=False)
+    ]
     if leaked := self.leaked():
-      text += (
-        f"\nWarning: {len(leaked):,} of the held-out tasks also occur in training, "
+      lines.append(
+        f"Warning: {len(leaked):,} of the held-out tasks also occur in training, "
         f"such as {leaked[0][:60]!r}. Remove them, or `eval` will score too high."
       )
-    return text
-
-  def _identity(self, task: Task) -> str:
-    return " ".join(self._env.identity(task).split())
-
-  def _split(self, test: bool) -> Sequence[Task]:
-    if not (tasks := self._splits[test]):
-      raise UsageError(
-        f"No task is {'held out' if test else 'left to train on'}, of "
-        f"{len(self._splits[not test]):,}. Give more, change --tasks.test_share, or "
-        "name a file of test tasks in --tasks.test_path."
-      )
-    return tasks
+    if self.usable and (skipped := [*self._skipped.values()]):
+      lines.append(f"Warning: training skips {len(skipped):,} of the tasks.")
+      lines += [f"  {x}" for x in skipped[:_NAMED]]
+    return "\n".join(lines)
 
   @functools.cached_property
-  def _splits(self) -> tuple[Sequence[Task], Sequence[Task]]:
-    env, config = self._env, self._config
-    tasks = (
-      env.load(config.path, config.columns) if config.path else env.generate(False)
-    )
-    if config.test_path:
-      return tasks, env.load(config.test_path, config.columns)
-    if not config.path:
-      return tasks, env.generate(True)
-    splits: tuple[list[Task], list[Task]] = [], []
-    for task in tasks:
-      if (test := env.held_out(task)) is None:
-        test = self.hash(task) < config.test_share * 2**32
-      splits[test].append(task)
-    return splits
+  def _skipped(self) -> dict[int, str]:
+    owners = (x for x in self.sources for _ in x.splits[0])
+    return {
+      index: f"{source.where(task)}: {reason}"
+      for index, (task, source) in enumerate(zip(self.train, owners, strict=True))
+      if (reason := self.unfit(source, task))
+    }
+
+
+def _own(seed: tuple[int, ...], source: int) -> tuple[int, ...]:
+  return (*seed, source) if source else seed
+
+
+@functools.lru_cache(maxsize=4)
+def _in_turn(seed: tuple[int, ...], starts: tuple[int, ...]) -> list[int]:
+  each = [
+    [start + x for x in order.shuffled(_own(seed, i), stop - start, 0, stop - start)]
+    for i, (start, stop) in enumerate(itertools.pairwise(starts))
+  ]
+  return [x for turn in itertools.zip_longest(*each) for x in turn if x is not None]
+
+
+def _none(what: str, others: Sequence[Task]) -> UsageError:
+  return UsageError(
+    f"No task {what}, of {len(others):,}. Give more, change --tasks.test_share, or "
+    "name a file of test tasks in --tasks.test_path."
+  )

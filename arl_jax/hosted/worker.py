@@ -1,167 +1,125 @@
-"""The main loop of a worker process, which plays one episode after another."""
+"""The main loop of a worker process. Each message is a pair of a slot and its content.
 
+A worker with one slot plays in its main thread. A shared worker has a thread for each
+slot, and those wait for their coroutines on one event loop.
+"""
+
+import asyncio
 import contextlib
-import math
+import functools
 import os
 import pickle
-import signal
-import sys
+import queue
 import threading
-import time
-import traceback
-import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from multiprocessing.connection import Connection
-from typing import Any, NamedTuple
+from typing import Any
 
 from arl_jax import consult
-from arl_jax._utils import strings
-from arl_jax.errors import InfrastructureError, UsageError
-from arl_jax.hosted import scripted
-from arl_jax.hosted.base import HostedEnv, Step, Task, checked
+from arl_jax._utils import event_loop
+from arl_jax.errors import UsageError
+from arl_jax.hosted import answers
+from arl_jax.hosted.base import HostedEnv
+from arl_jax.hosted.messages import LOST, Cancel, Consulted, Fault, Question, Reset
 
-MAX_CHARACTERS = 1_000_000
-"""A longer message is truncated in the middle."""
-
-
-class Reset(NamedTuple):
-  """Asks for a new episode."""
-
-  task: Task
-  seed: int
+_MOST_BLOCKED = 0.25  # Of a timeout, for it to be the episode's own and not the loop's.
 
 
-class Seen(NamedTuple):
-  """The answer to a `Reset` or to an action: a `Step`, with its defaults filled in."""
+class _Slot:
+  """One instance of the environment, which plays one episode after another."""
 
-  text: str
-  legal: tuple[str, ...] = ()
-  tools: Sequence[Mapping[str, Any]] = ()
-  reward: float = 0.0
-  terminated: bool = False
-  truncated: bool = False
-  success: bool = False
-  valid: bool = True
-  unsafe: bool = False
-  tool_calls: float = 0.0
-  from_tool: bool = False
-  state: int = 0
-  answer: int = 0
-  closes: bool = False
-  asks: bool = False
-  image: Any = None
+  def __init__(self, make: Callable[[], HostedEnv], constrained: bool):
+    self._make, self._constrained = make, constrained
+    self._env: HostedEnv | None = None
+    self.cancelled: Fault | None = None
 
+  def play(self, request: Reset | str, send: Callable[[bytes], None]) -> None:
+    """Sends the pickled answer."""
+    try:
+      self._env = self._env or self._make()
+      reply = pickle.dumps(answers.answer(self._env, request, self._constrained))
+    except UsageError as error:
+      reply = pickle.dumps(UsageError(str(error)))
+    except (Exception, SystemExit, asyncio.CancelledError) as error:
+      send(pickle.dumps(self.cancelled or answers.fault(error)))
+      self.close()  # The next episode gets a fresh instance.
+      return
+    send(reply)
 
-class Fault(NamedTuple):
-  """The answer when the environment fails. `kind` is one of `FAULTS`."""
-
-  kind: str
-  detail: str
-
-
-FAULTS = TIMEOUT, EXCEPTION, CRASH, INFRASTRUCTURE = (
-  "timeout",
-  "exception",
-  "crash",
-  "infrastructure",
-)
+  def close(self) -> None:
+    if (env := self._env) is not None:
+      self._env = None
+      with contextlib.suppress(Exception):
+        event_loop.wait(env.close())
 
 
-class Question(NamedTuple):
-  """A request to a local model, whose weights are in the training process."""
+class _Threaded(_Slot):
+  """A slot of a shared worker."""
 
-  request: Any
+  def __init__(self, send: Callable[[bytes], None], *arguments: Any):
+    super().__init__(*arguments)
+    self._inbox: queue.SimpleQueue[Reset | str | None] = queue.SimpleQueue()
+    self._blocked = 0.0
+    self.thread = threading.Thread(target=self._serve, args=(send,), daemon=True)
+    self.thread.start()
 
+  def put(self, message: Reset | str | Cancel | None) -> None:
+    """`None` ends the thread."""
+    blocked = event_loop.blocked_seconds()
+    if not isinstance(message, Cancel):
+      self.cancelled, self._blocked = None, blocked
+      self._inbox.put(message)
+      return
+    self.cancelled = Fault.late(message.seconds)
+    if blocked - self._blocked > _MOST_BLOCKED * message.seconds:
+      self.cancelled = Fault(LOST, "Something blocked its worker's event loop.")
+    event_loop.cancel(self.thread)
 
-def answer(env: HostedEnv, request: Reset | str, constrained: bool) -> Seen:
-  """Resets or steps an environment, and checks what it returns."""
-  name = type(env).__name__
-  if isinstance(request, Reset):
-    step, tools = checked(env, Step(env.reset(*request))), list(env.tools())
-  else:
-    step, tools = checked(env, env.step(request)), []
-  if not math.isfinite(step.reward):
-    raise ValueError(f"{name} gave the reward {step.reward}.")
-  text, info = _sanitized(step.text), step.info
-  ended = step.terminated or step.truncated or info.get("unsafe")
-  legal = env.legal() if constrained and not ended else None
-  if isinstance(legal, str):
-    raise UsageError(f"{name}.legal must return a list of commands, not one text.")
-  is_not_answer = isinstance(request, Reset) or info.get("tool_calls")
-  given = str(info.get("answer", "" if is_not_answer else request))
-  return Seen(
-    text,
-    legal=tuple(map(_sanitized, legal or ())),
-    tools=tools,
-    reward=float(step.reward),
-    terminated=bool(step.terminated),
-    truncated=bool(step.truncated),
-    success=scripted.succeeded(step),
-    valid=bool(info.get("valid", True)),
-    unsafe=bool(info.get("unsafe")),
-    tool_calls=float(info.get("tool_calls", 0)),
-    from_tool=bool(info.get("from_tool")),
-    state=zlib.crc32(_sanitized(str(info.get("state", text))).encode()),
-    answer=zlib.crc32(" ".join(_sanitized(given).lower().split()).encode()),
-    closes=bool(env.closes_contexts and info.get("closes")),
-    asks=bool(info.get("asks")),
-    image=env.image() if env.sends_images and not ended else None,
-  )
+  def _serve(self, send: Callable[[bytes], None]) -> None:
+    with contextlib.closing(self), contextlib.suppress(OSError):
+      while (request := self._inbox.get()) is not None:
+        self.play(request, send)
 
 
-def main(descriptor: int, parent: int) -> None:
-  """Serves requests from a socket until the socket is closed."""
-  threading.Thread(target=_die_with_parent, args=(parent,), daemon=True).start()
-  pipe = Connection(descriptor)
-  os.set_inheritable(descriptor, False)
+def serve(line: Connection, recipe: bytes, constrained: bool, shared: bool) -> None:
+  """Serves requests until the line is closed."""
+  # The trainer learns of this process's death when no one holds the line open.
+  os.register_at_fork(after_in_child=line.close)
+  asking, making, sending = (threading.Lock() for _ in range(3))
+  results: queue.SimpleQueue[Consulted] = queue.SimpleQueue()
+
+  def send(slot: Any, pickled: bytes) -> None:
+    with sending:
+      line.send((slot, pickled))
 
   def ask_parent(request: Any) -> Any:
-    pipe.send(Question(request))
-    if isinstance(reply := pipe.recv(), Exception):
-      raise reply
-    return reply
+    with asking:
+      send(None, pickle.dumps(Question(request)))
+      (result,) = results.get() if shared else line.recv()[1]
+    if isinstance(result, Exception):
+      raise result
+    return result
+
+  load = functools.cache(pickle.loads)
+
+  def make() -> HostedEnv:
+    with making:
+      return load(recipe)()
 
   consult.route(ask_parent)
-  with contextlib.suppress(EOFError, ConnectionError):
-    sys.path[:], recipe, constrained = pipe.recv()
-    _serve(pipe, lambda: pickle.loads(recipe)(), constrained)
-
-
-def _serve(pipe: Connection, make: Callable[[], HostedEnv], constrained: bool) -> None:
-  env = None
-  try:
+  only, threads = _Slot(make, constrained), dict[Any, _Threaded]()
+  with contextlib.closing(only), contextlib.suppress(EOFError, ConnectionError):
     while True:
-      request = pipe.recv()
-      reply: Seen | Fault | UsageError
-      try:
-        env = env or make()
-        reply = answer(env, request, constrained)
-      except UsageError as error:
-        reply = UsageError(str(error))
-      except Exception as error:
-        outside = isinstance(error, InfrastructureError | ConnectionError)
-        detail = "".join(traceback.format_exception(error, limit=-4))[-4000:]
-        reply = Fault(INFRASTRUCTURE if outside else EXCEPTION, detail.rstrip())
-      pipe.send(reply)
-      if isinstance(reply, Fault):  # The next episode gets a fresh instance.
-        env = _close(env)
-  finally:
-    _close(env)
-
-
-def _close(env: HostedEnv | None) -> Any:
-  if env is not None:
-    with contextlib.suppress(Exception):
-      env.close()
-
-
-def _sanitized(text: str) -> str:
-  return strings.encodable(strings.truncate_middle(text, MAX_CHARACTERS, ""))
-
-
-def _die_with_parent(parent: int) -> None:
-  """Kills this process and its children if the trainer dies while a step hangs."""
-  while os.getppid() == parent:
-    time.sleep(1)
-  time.sleep(5)  # An idle worker closes its environment meanwhile.
-  os.killpg(0, signal.SIGKILL)
+      slot, message = line.recv()
+      if isinstance(message, Consulted):
+        results.put(message)
+      elif not shared:
+        only.play(message, functools.partial(send, slot))
+      else:
+        if slot not in threads:
+          threads[slot] = _Threaded(functools.partial(send, slot), make, constrained)
+        threads[slot].put(message)
+  for each in threads.values():
+    each.put(None)
+  for each in threads.values():
+    each.thread.join()

@@ -1,64 +1,60 @@
-"""Runs environments in processes of their own, so that a fault ends one episode."""
+"""Runs environments in worker processes, so that a fault ends only one episode."""
 
 import contextlib
-import functools
-import os
-import signal
+import dataclasses
+import pickle
+import selectors
 import socket
-import subprocess
-import sys
-import tempfile
+import struct
 import time
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from multiprocessing import connection
+from collections.abc import Iterable, Sequence
+from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
-import cloudpickle
-
 from arl_jax import consult
-from arl_jax._utils import imports
+from arl_jax._utils import interrupts
 from arl_jax.errors import UsageError
-from arl_jax.hosted import worker
-from arl_jax.hosted.base import HostedEnv
-from arl_jax.hosted.worker import Fault, Question, Reset, Seen
+from arl_jax.hosted import messages
+from arl_jax.hosted.forkserver import SECONDS_TO_CLOSE, ForkServer
+from arl_jax.hosted.messages import Answer, Cancel, Consulted, Fault, Question, Reset
+from arl_jax.hosted.recipe import Recipe
 
-Answer = Seen | Fault | UsageError
-
-_SCRIPT = (
-  "import sys; sys.path.insert(0, sys.argv[1]); from arl_jax.hosted import worker; "
-  "worker.main(*map(int, sys.argv[2:]))"
-)
-_ROOT = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
-_SECONDS_TO_CLOSE = 10
-_VARIABLES = {
-  # Whatever an environment imports, it must not take the accelerator.
-  "JAX_PLATFORMS": "cpu",
-  "CUDA_VISIBLE_DEVICES": "",
-  "PYTHONHASHSEED": "0",  # So that sets have the same order in every run.
-}
+_SECONDS_TO_CANCEL = 5
+_SPLIT = 16  # The episodes of a shared worker that was lost start again in so many.
 
 
-class Recipe(NamedTuple):
-  """How a worker makes its environment."""
+class Slot(NamedTuple):
+  """The place of one live episode, among those of the recipe with this index."""
 
-  factory: Callable[..., HostedEnv]
-  options: Mapping[str, Any]
-  wrappers: Sequence[Callable[[HostedEnv], HostedEnv]] = ()
+  recipe: int
+  number: int
 
-  def wrapped(self, env: HostedEnv) -> HostedEnv:
-    """`env` with all the wrappers applied, in order."""
-    return functools.reduce(lambda env, wrap: wrap(env), self.wrappers, env)
 
-  def pickled(self) -> bytes:
-    """The pickled factory, with any definitions from `__main__` that options name."""
-    names = [x for x in _strings(self.options) if x.startswith("__main__:")]
-    defined = {name.partition(":")[2]: imports.load(name) for name in names}
-    return cloudpickle.dumps(functools.partial(_make, self, defined))
+@dataclasses.dataclass
+class _Request:
+  """A reset or a step in progress."""
+
+  resets: bool
+  timeout: float
+  deadline: float
+  cancelled: bool = False
+
+
+@dataclasses.dataclass(eq=False)
+class _Process:
+  """A worker. `key` says which slots it is for, and `slots` has those that use it."""
+
+  key: tuple[int, ...]
+  shared: bool
+  server: ForkServer
+  pid: int
+  line: Connection
+  slots: set[Slot] = dataclasses.field(default_factory=set)
 
 
 class Workers:
-  """A pool with a process per slot, started on first use and again after a fault.
+  """A pool of processes, each started on first use and again after a fault.
 
   Attributes:
     waited: The seconds spent waiting for answers.
@@ -66,148 +62,173 @@ class Workers:
 
   def __init__(
     self,
-    recipe: Recipe,
+    recipes: Sequence[Recipe],
     *,
     constrained: bool,
     step_timeout: float,
     reset_timeout: float,
+    shared_processes: int = 0,
   ):
-    """`constrained` says whether to ask for the legal commands."""
-    self._setup = recipe.pickled(), constrained
-    self._step_timeout, self._reset_timeout = step_timeout, reset_timeout
-    self._running: dict[Hashable, _Process] = {}
+    """`constrained` says whether to ask for the legal commands.
+
+    The slots of a recipe that shares processes use so many; with 0, each has its own.
+    """
+    self._recipes, self._constrained = recipes, constrained
+    self._timeouts, self._shared = (step_timeout, reset_timeout), shared_processes
+    self._servers: list[ForkServer] = []
+    self._processes: dict[tuple[int, ...], _Process] = {}
+    self._homes: dict[Slot, _Process] = {}
+    self._requests: dict[Slot, _Request] = {}
+    self._answers: dict[Slot, Answer] = {}
+    self._selector = selectors.DefaultSelector()
     self.waited = 0.0
-    weakref.finalize(self, _close, self._running)
+    weakref.finalize(self, _close, self._processes, self._servers)
 
-  def send(self, requests: Mapping[Any, Reset | str]) -> None:
-    """Starts a reset or a step in each of these slots, and returns at once."""
-    for slot, request in requests.items():
-      old = self._running.get(slot)
-      if isinstance(request, Reset) and not (old and old.is_idle()):
-        if old:
-          old.kill()
-        self._running[slot] = _Process(self._setup)
-    for slot, request in requests.items():
-      resets = isinstance(request, Reset)
-      self._running[slot].send(
-        request, self._reset_timeout if resets else self._step_timeout
-      )
+  def send(self, slot: Slot, message: Reset | str, losses: int = 0) -> None:
+    """Starts a reset or a step, and returns at once.
 
-  def gather(self, slots: Iterable[Any]) -> dict[Any, Answer]:
-    """The answers to what was sent to these slots."""
-    waiting = {slot: self._running[slot] for slot in slots}
-    answers = {}
-    while waiting:
-      now = time.monotonic()
-      left = min(x.deadline for x in waiting.values()) - now
-      # A child of a dead worker may hold its socket open, so death is polled for too.
-      lines = [x.line for x in waiting.values()]
-      connection.wait(lines, min(max(left, 0), 0.5))
-      self.waited += time.monotonic() - now
-      for slot, process in list(waiting.items()):
-        if isinstance(answer := process.poll(), Question):
-          process.send(_consulted(answer), process.timeout)  # Restarts its timeout.
-        elif answer is not None:
-          answers[slot] = answer
-          del waiting[slot]
+    An episode that was lost before, as often as `losses` says, shares its worker with
+    fewer others, and then with none. That finds the one that caused it.
+    """
+    if resets := isinstance(message, Reset):
+      self._move(slot, losses)
+    timeout = self._timeouts[resets]
+    self._requests[slot] = _Request(resets, timeout, time.monotonic() + timeout)
+    if slot in self._homes:
+      self._write(self._homes[slot], slot, message)
+    else:
+      self._answer(slot, Fault(messages.LOST, "Its process ended between two turns."))
+
+  def gather(self, slots: Iterable[Slot]) -> dict[Slot, Answer]:
+    """Waits for the answers in all these slots, or until the run is told to stop."""
+    wanted = set(slots)
+    while not (wanted <= self._answers.keys() or interrupts.received):
+      self._listen(0.5)
+    return {x: self._answers.pop(x) for x in wanted & self._answers.keys()}
+
+  def arrived(self, seconds: float) -> dict[Slot, Answer]:
+    """All answers that are there, after waiting up to so long for a first one."""
+    self._listen(0 if self._answers else seconds)
+    answers, self._answers = self._answers, {}
     return answers
 
   def close(self) -> None:
     """Closes the environments and stops the processes. `send` restarts them."""
-    _close(self._running)
+    for process in {self._homes[x] for x in self._requests if x in self._homes}:
+      self._end(process, 0)
+    for process in self._processes.values():
+      self._selector.unregister(process.line)
+    _close(self._processes, self._servers)
+    self._homes, self._requests, self._answers = {}, {}, {}
 
+  def _move(self, slot: Slot, losses: int) -> None:
+    """Gives a slot its worker."""
+    count = self._shared * (self._recipes[slot.recipe].shares_process and losses < 2)
+    key: tuple[int, ...] = slot
+    if count:
+      number, own = divmod(slot.number, count)
+      key = slot.recipe, own, losses and 1 + number % _SPLIT
+    if (old := self._homes.pop(slot, None)) and old.key != key:
+      old.slots.remove(slot)
+      if not old.slots:
+        self._end(old, SECONDS_TO_CLOSE)
+    self._homes[slot] = self._processes.get(key) or self._start(key, bool(count))
+    self._homes[slot].slots.add(slot)
 
-class _Process:
-  """One worker and its child processes, in a process group of their own."""
-
-  def __init__(self, setup: tuple[bytes, bool]):
-    # A killed worker cannot remove its temporary files, so they are all in one folder.
-    self._scratch = tempfile.TemporaryDirectory(prefix="", ignore_cleanup_errors=True)
+  def _start(self, key: tuple[int, ...], shared: bool) -> _Process:
     ours, theirs = socket.socketpair()
+    # A worker that is stuck in the middle of a message must not hold the trainer up.
+    for option in socket.SO_SNDTIMEO, socket.SO_RCVTIMEO:
+      limit = struct.pack("ll", int(min(max(self._timeouts), 2**30)) + 1, 0)
+      ours.setsockopt(socket.SOL_SOCKET, option, limit)
     with theirs:
-      arguments = _ROOT, str(theirs.fileno()), str(os.getpid())
-      self.process = subprocess.Popen(
-        [sys.executable, "-P", "-c", _SCRIPT, *arguments],
-        stdin=subprocess.DEVNULL,
-        pass_fds=[theirs.fileno()],
-        start_new_session=True,
-        env=os.environ | _VARIABLES | {"TMPDIR": self._scratch.name},
-      )
-    self.line = connection.Connection(ours.detach())
-    self._setup: Any = ([*sys.path, os.getcwd()], *setup)
-    self.deadline = self.timeout = 0.0
-    self._busy = self._blameless = self._killed = False
+      pid = 0
+      with contextlib.suppress(EOFError, ConnectionError):  # It was killed.
+        pid = self._servers[-1].fork(key[0], shared, theirs) if self._servers else 0
+      if not pid:
+        self._servers.append(ForkServer(self._recipes, self._constrained))
+        pid = self._servers[-1].fork(key[0], shared, theirs)
+    line = Connection(ours.detach())
+    self._processes[key] = _Process(key, shared, self._servers[-1], pid, line)
+    self._selector.register(line, selectors.EVENT_READ, self._processes[key])
+    return self._processes[key]
 
-  def is_idle(self) -> bool:
-    return not self._busy and self.process.poll() is None
+  def _write(self, process: _Process, slot: Slot | None, message: Any) -> None:
+    try:
+      process.line.send((slot, message))
+    except OSError:
+      self._lose(process, "Its process ended.")
 
-  def send(self, message: Any, timeout: float) -> None:
-    if not self._busy:
-      # No action can have caused a fault in a reset, or a death between two steps.
-      self._blameless = isinstance(message, Reset) or self.process.poll() is not None
-    self._busy, self.timeout = True, timeout
-    with contextlib.suppress(OSError):  # `poll` will find that it is dead.
-      if self._setup:
-        self.line.send(self._setup)
-      self.line.send(message)
-    self._setup, self.deadline = None, time.monotonic() + timeout
+  def _listen(self, seconds: float) -> None:
+    """Reads all messages, and enforces timeouts. An answer counts even if it's late."""
+    started = time.monotonic()
+    left = min((x.deadline - started for x in self._requests.values()), default=0)
+    events = self._selector.select(min(left, seconds))
+    self.waited += time.monotonic() - started
+    while events:
+      for key, _ in events:
+        self._read(key.data)
+      events = self._selector.select(0)
+    now = time.monotonic()
+    for slot in [x for x, y in self._requests.items() if y.deadline < now]:
+      if slot in self._requests:
+        self._expire(slot, self._requests[slot], self._homes[slot])
 
-  def poll(self) -> Answer | Question | None:
-    """The worker's message, if any. An answer that has arrived counts even if late."""
-    dead, answer = self.process.poll() is not None, None
-    if self.line.poll():
-      try:
-        answer = self.line.recv()
-      except (EOFError, OSError):
-        dead = True
-    if answer is None and dead:
-      self.kill()
-      answer = Fault(worker.CRASH, f"Its process ended ({self.process.returncode}).")
-    elif answer is None and time.monotonic() > self.deadline:
-      self.kill()
-      answer = Fault(worker.TIMEOUT, f"It gave no answer in {self.timeout:g} s.")
-    if isinstance(answer, Fault) and self._blameless:
-      answer = answer._replace(kind=worker.INFRASTRUCTURE)
-    self._busy = answer is None or isinstance(answer, Question)
-    return answer
+  def _read(self, process: _Process) -> None:
+    try:
+      slot, pickled = process.line.recv()
+    except (EOFError, OSError):
+      self._lose(process, "Its process ended.")
+      return
+    if not isinstance(message := pickle.loads(pickled), Question):
+      self._answer(slot, message)
+      return
+    self._write(process, None, _consulted(message))
+    # The time that it waited for this process is not the environment's.
+    for request in filter(None, map(self._requests.get, process.slots)):
+      request.deadline = time.monotonic() + request.timeout
 
-  def kill(self) -> None:
-    if not self._killed:  # Only once, since the process group id may be reused.
-      with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.killpg(self.process.pid, signal.SIGKILL)
-    self._killed = True
-    self.process.wait()
-    self.line.close()
-    self._scratch.cleanup()
+  def _expire(self, slot: Slot, request: _Request, process: _Process) -> None:
+    if not process.shared:
+      self._answer(slot, Fault.late(request.timeout))
+      self._end(process, 0)
+    elif request.cancelled:
+      self._lose(process, "Its worker was blocked.")
+    else:
+      request.cancelled = True
+      request.deadline = time.monotonic() + min(request.timeout, _SECONDS_TO_CANCEL)
+      self._write(process, slot, Cancel(request.timeout))
 
+  def _answer(self, slot: Slot, answer: Answer) -> None:
+    resets = self._requests.pop(slot).resets
+    if resets and isinstance(answer, Fault) and answer.kind != messages.LOST:
+      answer = answer._replace(kind=messages.INFRASTRUCTURE)  # No action caused it.
+    self._answers[slot] = answer
 
-def _consulted(question: Question) -> Any:
-  try:
-    return consult.answer(question.request)
-  except UsageError as error:
-    return error
+  def _lose(self, process: _Process, detail: str) -> None:
+    for slot in process.slots & self._requests.keys():
+      unclear = process.shared or self._requests[slot].resets
+      self._answer(slot, Fault(messages.LOST if unclear else messages.CRASH, detail))
+    self._end(process, 0)
 
-
-def _close(running: dict[Hashable, _Process]) -> None:
-  idle = [x for x in running.values() if x.is_idle()]
-  for process in idle:
+  def _end(self, process: _Process, seconds: float) -> None:
+    self._selector.unregister(process.line)
+    del self._processes[process.key]
+    for slot in process.slots:
+      del self._homes[slot]
     process.line.close()
-  deadline = time.monotonic() + _SECONDS_TO_CLOSE
-  for process in idle:
-    with contextlib.suppress(subprocess.TimeoutExpired):
-      process.process.wait(max(deadline - time.monotonic(), 0))
-  while running:
-    running.popitem()[1].kill()
+    process.server.end(process.pid, seconds)
 
 
-def _make(recipe: Recipe, defined: Mapping[str, Any]) -> HostedEnv:
-  vars(sys.modules["__main__"]).update(defined)
-  return recipe.wrapped(recipe.factory(**recipe.options))
+def _consulted(question: Question) -> Consulted:
+  try:
+    return Consulted(consult.answer(question.request))
+  except UsageError as error:
+    return Consulted(error)
 
 
-def _strings(value: Any) -> Iterator[str]:
-  if isinstance(value, str):
-    yield value
-  elif isinstance(value, Mapping | list | tuple):
-    for item in value.values() if isinstance(value, Mapping) else value:
-      yield from _strings(item)
+def _close(processes: dict[Any, _Process], servers: list[ForkServer]) -> None:
+  while processes:
+    processes.popitem()[1].line.close()
+  while servers:
+    servers.pop().close()

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from arl_jax._utils.event_loop import wait
 from arl_jax.hosted.base import HostedEnv, Step, Task, checked
 
 
@@ -20,11 +21,12 @@ class Wrapper(HostedEnv):
 
   def reset(self, task: Task, seed: int) -> str:
     self._turns = 0
-    return self._env.reset(task, seed)
+    return wait(self._env.reset(task, seed))
 
   def step(self, action: str) -> Step:
     """The wrapped environment's step, truncated at its own `max_turns`."""
-    step, self._turns = checked(self._env, self._env.step(action)), self._turns + 1
+    step = checked(self._env, wait(self._env.step(action)))
+    self._turns += 1
     return step._replace(truncated=step.truncated or self._turns >= self._env.max_turns)
 
   def legal(self) -> Sequence[str] | None:
@@ -40,7 +42,7 @@ class Wrapper(HostedEnv):
     return self._env.expert()
 
   def close(self) -> None:
-    self._env.close()
+    wait(self._env.close())
 
   def texts(self) -> Iterable[str]:
     return self._env.texts()

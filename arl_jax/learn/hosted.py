@@ -9,10 +9,11 @@ import numpy as np
 
 from arl_jax import sharding
 from arl_jax.engine.session import utilization
+from arl_jax.learn.backlog import Backlog
 from arl_jax.learn.state import TrainState
 from arl_jax.learn.step import RLTrainer, Stepped
 from arl_jax.learn.trainer import Metrics
-from arl_jax.rollout.hosted import Flight, HostedRollout
+from arl_jax.rollout.hosted import HostedRollout
 from arl_jax.trajectory import Trajectory
 
 
@@ -28,7 +29,6 @@ class HostedTrainer(RLTrainer):
     super().__init__(*arguments)
     everywhere = sharding.named(self.policy.mesh)
     self._edit = jax.jit(self._edited, static_argnums=0, out_shardings=everywhere)
-    self._flights: dict[int, tuple[jax.Array, Flight]] = {}  # With their keys.
     self._faults: collections.Counter[str] = collections.Counter()
     self._usage: collections.Counter[str] = collections.Counter()
 
@@ -52,41 +52,35 @@ class HostedTrainer(RLTrainer):
 
   def feed(self, state: TrainState) -> tuple[tuple[Trajectory], dict[str, Any]]:
     """The next step's batch, and what the host measured while it was played."""
-    step, waited, started = int(state.step), self._waited(), time.perf_counter()
-    staleness = step - self._flights[step][1].version if step in self._flights else 0
+    waited, started = self.play.workers.waited, time.perf_counter()
     self._faults.clear()
     self._usage.clear()
     _, metrics, trajectory = self.collect(state)
     if self._algorithm.replay_groups:  # Kept batches must all have one shape.
       trajectory = self.play.resized(trajectory)
     measured: dict[str, Any] = {f"faults/{x}": y for x, y in self._faults.items()}
-    measured |= {"staleness": staleness, "idle_seconds": self._waited() - waited}
-    measured |= utilization(self._usage)
-    measured["rollout_seconds"] = time.perf_counter() - started
-    if staleness:  # No token came from the weights that the learner has.
+    tokens = trajectory.rows.tokens
+    ages = int(state.step) - tokens.version[tokens.sampled]
+    measured["staleness"] = int(ages.max(initial=0))
+    if ages.size and ages.min():  # No token came from the weights that the learner has.
       measured["logprob_gap"] = np.nan
+    measured |= utilization(self._usage)
+    measured["idle_seconds"] = self.play.workers.waited - waited
+    measured["rollout_seconds"] = time.perf_counter() - started
     return (trajectory,), measured | metrics
 
   def play_batch(self, state: TrainState, number: Any = 0) -> Trajectory:
-    """Plays this step's batch to its end, and those of `rollout.ahead` beside it."""
-    step = int(state.step)
-    wanted = range(step, step + len(self.play.pools))
-    self._flights = {
-      i: self._flights.get(i) or self._start(state, i, number) for i in wanted
-    }
-    try:
-      # At least one round, so that the others' environments work during the update.
-      (key, flight), later = self._flights.pop(step), self._flights.values()
-      while True:
-        played = flight.go_on()
-        for _, other in later:
-          other.go_on()
-        if played:
-          break
-      batch = self.play.finish(flight)
-    except BaseException:
-      self._flights.clear()  # An interrupted one cannot go on.
-      raise
+    """Plays until this step has its groups. Those of `rollout.ahead` stay in play."""
+    play, seed, step = self.play, jax.device_get(state.seed), int(state.step)
+    wanted = self._numbers(state)
+    if play.in_play - wanted:  # They are of another state than this.
+      play.close()
+    wanted -= play.in_play
+    for own in sorted({x // play.groups for x in wanted}):
+      spec = self.batch_spec(seed, own, number)
+      tasks = self._on_device("choose_tasks", state, spec.key, play.draw_tasks(spec))
+      play.start(tasks, spec, own * play.groups, wanted, step + play.config.ahead)
+    batch, key = play.finish(state.snapshot), self.batch_spec(seed, step, number).key
     self._faults.update(batch.faults)
     self._usage.update(batch.usage)
     return self._on_device("add_rewards", state, key, batch.trajectory)
@@ -97,7 +91,6 @@ class HostedTrainer(RLTrainer):
     return (jax.eval_shape(lambda *x: self._edited("add_rewards", *x), *inputs),)
 
   def close(self) -> None:
-    self._flights.clear()
     self.play.close()
 
   def notes(self) -> list[str]:
@@ -105,20 +98,27 @@ class HostedTrainer(RLTrainer):
     cache = (
       f"The KV cache holds {sizes.pages * sizes.page:,} tokens on each data shard."
     )
-    return [self.play.env.tasks.describe(), cache]
+    config, notes = self.play.config, [self.play.env.tasks.describe(), cache]
+    if config.schedule == "eager" and config.cohorts != type(config)().cohorts:
+      notes.append(
+        "Warning: rollout.cohorts has no effect under rollout.schedule=eager."
+      )
+    return notes
 
   def rollout_bytes(self) -> int:
-    return len(self.play.pools) * self.play.engine.bytes
+    return self.play.engine.bytes
 
   def _fingerprints(self) -> dict[str, int]:
     return {"tasks": self.play.env.tasks.fingerprint}
 
-  def _start(self, state: TrainState, step: int, number: int) -> Any:
-    """Starts a batch for `step`. It reads the state now, since an update donates it."""
-    spec = self.batch_spec(jax.device_get(state.seed), step, number)
-    tasks = self._on_device("choose_tasks", state, spec.key, self.play.draw_tasks(spec))
-    pool = step % len(self.play.pools)
-    return spec.key, self.play.start(state.snapshot, tasks, spec, pool)
+  def _numbers(self, state: TrainState) -> set[int]:
+    """The groups that are in play during a step, of all those of the run."""
+    config = self.play.config
+    first = int(state.step) * config.groups
+    if not config.backlog:
+      return {*range(first, first + (config.ahead + 1) * config.groups)}
+    new = range(first + config.backlog, first + config.backlog + config.groups)
+    return {*np.asarray(state.carried[Backlog.name]).tolist(), *new}
 
   def _on_device(self, method: str, state: TrainState, key: Any, value: Any) -> Any:
     if not self.hooks.define(method):
@@ -127,6 +127,3 @@ class HostedTrainer(RLTrainer):
 
   def _edited(self, method: str, state: TrainState, key: jax.Array, value: Any) -> Any:
     return self.hooks.bind(state, key).edit(method, value)
-
-  def _waited(self) -> float:
-    return sum(workers.waited for workers in self.play.pools)

@@ -1,14 +1,14 @@
 """The host's record of one hosted episode, from turn to turn."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from arl_jax.config.rollout import RolloutConfig
 from arl_jax.engine.sequence import Reply, Request
-from arl_jax.hosted import worker
-from arl_jax.hosted.worker import Fault, Seen
+from arl_jax.hosted import messages
+from arl_jax.hosted.messages import Fault, Seen
 from arl_jax.rollout.base import Windowing
 from arl_jax.rollout.window import Window
 from arl_jax.sampling import vectors
@@ -18,19 +18,20 @@ from arl_jax.text.framing import Framing
 from arl_jax.trajectory import Ending, Tokens
 
 TOO_LONG = "too_long"
-FAULTS = (*worker.FAULTS, TOO_LONG)
+FAULTS = (*messages.FAULTS, TOO_LONG)
 
-_ENDINGS = {
-  worker.TIMEOUT: Ending.TIMEOUT,
-  worker.EXCEPTION: Ending.FAILURE,
-  worker.CRASH: Ending.FAILURE,
-  worker.INFRASTRUCTURE: Ending.ENVIRONMENT_ERROR,
-  TOO_LONG: Ending.TOKEN_LIMIT,
+Endings = Mapping[str, Ending]
+ENDINGS: Endings = dict.fromkeys(FAULTS, Ending.ENVIRONMENT_ERROR) | {
+  messages.TIMEOUT: Ending.TIMEOUT,
+  messages.CRASH: Ending.FAILURE,
+  messages.ACTION: Ending.FAILURE,
 }
+"""By the kind of fault. An environment error is left out of the loss and baselines."""
+BLAMING: Endings = {**ENDINGS, messages.EXCEPTION: Ending.FAILURE}
 
 
 class EpisodeConfig(NamedTuple):
-  """What all episodes of a rollout share. `size` is the most tokens in a context."""
+  """What all episodes of a source share. `size` is the most tokens in a context."""
 
   policy: Policy
   framing: Framing
@@ -38,6 +39,7 @@ class EpisodeConfig(NamedTuple):
   size: int
   max_turns: int
   windowing: Windowing
+  endings: Endings
 
 
 class Turn(NamedTuple):
@@ -49,13 +51,31 @@ class Turn(NamedTuple):
 
 
 class Record(NamedTuple):
-  """A finished `Episode`. The default only fills a place in a batch."""
+  """A finished `Episode`, and how often it lost its worker and began again."""
 
-  ending: Ending = Ending.FAILURE
-  fault: Fault | None = None
-  rows: Sequence[Tokens] = ()
-  turns: Sequence[Turn] = ()
-  bootstrap: float = 0.0
+  ending: Ending
+  fault: Fault | None
+  action: str | None
+  first: Sequence[int]
+  rows: Sequence[Tokens]
+  turns: Sequence[Turn]
+  bootstrap: float
+  restarts: int
+
+
+def too_long(rules: EpisodeConfig, text: str) -> str:
+  """The fault's detail, if a first message with this text must fill the context."""
+  # No token is less than a byte, so most texts need not be encoded.
+  if len(text.encode(errors="replace")) + len(rules.framing.bare) < rules.size:
+    return ""
+  return _too_long(len(rules.framing.first(text, ())), rules.size)
+
+
+def _too_long(tokens: int, size: int) -> str:
+  return (tokens >= size) * (
+    f"Its first message has {tokens:,} tokens, and a context only {size:,}. Shorten "
+    "the task, or raise --rollout.context."
+  )
 
 
 class Episode:
@@ -72,6 +92,7 @@ class Episode:
     fresh: Whether those tokens begin a new context.
     legal: The next turn's commands by their tokens; empty if any text will do.
     reply: The tokens of the last action.
+    action: The command in them.
     rows: The finished rows.
     turns: The turns played.
     bootstrap: The critic's estimate, if the token limit cut it short.
@@ -81,6 +102,7 @@ class Episode:
     """Begins with the answer to a reset."""
     self._rules, self.ending = rules, Ending.FAILURE
     self.fault: Fault | None = None
+    self.action: str | None = None
     self.first: list[int] = []
     self.pending: list[int] = []
     self.reply: list[int] = []
@@ -107,9 +129,10 @@ class Episode:
     pixels = np.stack(shown) if shown else None
     return Request(self.pending, key, len(self.turns), self.asked, legal, pixels, given)
 
-  def record(self) -> Record:
+  def record(self, restarts: int) -> Record:
     """What the batch keeps."""
-    return Record(self.ending, self.fault, self.rows, self.turns, self.bootstrap)
+    end = self.ending, self.fault, self.action if self.fault else None
+    return Record(*end, self.first, self.rows, self.turns, self.bootstrap, restarts)
 
   def add_reply(self, written: Reply) -> str | None:
     """Records the agent's part of a turn. Returns the command, unless it was cut."""
@@ -118,6 +141,10 @@ class Episode:
       self.ending, self.bootstrap = Ending.TOKEN_LIMIT, written.bootstrap
       return None
     self.reply, self._exhausted = written.ids, written.exhausted
+    self.action = self._command(written)
+    return self.action
+
+  def _command(self, written: Reply) -> str:
     command = self.reply[written.command_start :]
     if self.legal:
       return self.legal[tuple(command)]
@@ -132,7 +159,8 @@ class Episode:
     if isinstance(answer, Seen):
       seen = answer
     else:
-      seen = Seen("", valid=answer.kind == worker.INFRASTRUCTURE)
+      ending = self._rules.endings[answer.kind]
+      seen = Seen("", valid=ending == Ending.ENVIRONMENT_ERROR)
     self.turns.append(Turn(self._state, self._exhausted, seen))
     if isinstance(answer, Fault):
       self._fail(answer)
@@ -162,11 +190,7 @@ class Episode:
   def _begin(self, seen: Seen) -> None:
     rules = self._rules
     first = rules.framing.first(seen.text, seen.tools, self._placed(seen.image))
-    if len(first) >= rules.size:
-      detail = (
-        f"Its first message has {len(first):,} tokens, and a context only "
-        f"{rules.size:,}. Shorten the task, or raise --rollout.context."
-      )
+    if detail := _too_long(len(first), rules.size):
       self._fail(Fault(TOO_LONG, detail))
       return
     self.ending, self.first, self._tools = Ending.RUNNING, first, seen.tools
@@ -188,4 +212,4 @@ class Episode:
     return [*before, *(-1 - i for i in range(first, len(self.pixels))), *after]
 
   def _fail(self, fault: Fault) -> None:
-    self.fault, self.ending = fault, _ENDINGS[fault.kind]
+    self.fault, self.ending = fault, self._rules.endings[fault.kind]

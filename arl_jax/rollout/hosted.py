@@ -1,60 +1,56 @@
-"""Plays a batch of episodes of a Python environment, on the engine.
+"""Plays batches of episodes of Python environments, on the engine.
 
-Each host plays its own groups, and they meet when the batch is complete. A batch in
-play is a Python generator, so that several can take turns in a fixed order.
+Each host plays its own groups, and the hosts meet when the batch is complete.
 """
 
 import collections
 import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from absl import logging
 
+from arl_jax._utils import interrupts
 from arl_jax.config.env import RewardConfig
 from arl_jax.config.rollout import RolloutConfig
-from arl_jax.data import order
 from arl_jax.engine import sizes
 from arl_jax.engine.placement import Placement
-from arl_jax.engine.programs import Engine, Weights
+from arl_jax.engine.programs import Engine
 from arl_jax.engine.session import Session
 from arl_jax.errors import UsageError
-from arl_jax.hosted.base import HostedEnv
 from arl_jax.hosted.taskset import TaskSet
-from arl_jax.hosted.worker import INFRASTRUCTURE
-from arl_jax.hosted.workers import Recipe, Workers
-from arl_jax.rollout import hosts, tables
+from arl_jax.hosted.workers import Workers
+from arl_jax.rollout import episode, hosts, tables
 from arl_jax.rollout.base import BatchSpec, Rollout, Snapshot, Tasks, Windowing
 from arl_jax.rollout.blank import Shape, blank
-from arl_jax.rollout.episode import FAULTS, TOO_LONG, EpisodeConfig, Record
-from arl_jax.rollout.playing import Job, Played, Playing, Resumable, Steering
+from arl_jax.rollout.episode import EpisodeConfig
+from arl_jax.rollout.exchange import Exchange
+from arl_jax.rollout.faults import FaultLog
+from arl_jax.rollout.groups import Group, Played
+from arl_jax.rollout.playing import Playing, Steering
 from arl_jax.sampling import keys as batch_keys
 from arl_jax.sampling import vectors
 from arl_jax.sampling.policy import Policy
 from arl_jax.sampling.trie import TrieActions
 from arl_jax.text.framing import Framing
-from arl_jax.trajectory import Trajectory
+from arl_jax.trajectory import Trajectory, edited
 
 _FRAMING = 64  # Room for the chat template's tokens around an observation.
 _PROMPT = 1024  # What the default pool allows for a prompt, for each of its episodes.
-_LOST_BATCHES = 3  # So many in a row with no episode to learn from stop the run.
 
 
 class EnvBundle(NamedTuple):
-  """A hosted environment, with its workers' recipe, its tasks and reward weights."""
+  """The sources of a hosted run, with their environments, and the reward weights."""
 
-  env: HostedEnv
-  recipe: Recipe
   tasks: TaskSet
   reward: RewardConfig
 
   @property
   def max_turns(self) -> int:
     """The most turns in an episode."""
-    return self.env.max_turns
+    return max(x.env.max_turns for x in self.tasks.sources)
 
 
 class HostedBatch(NamedTuple):
@@ -65,26 +61,14 @@ class HostedBatch(NamedTuple):
   usage: collections.Counter[str]
 
 
-class Flight:
-  """A batch in play on this host, with the `version` of the policy that plays it."""
-
-  def __init__(self, playing: Resumable[Played], version: int, *about: Any):
-    """`about` is the tasks' indices, the episodes' keys, and whether it is a test."""
-    self._playing, self.version, self.about = playing, version, about
-    self.played: Played | None = None
-
-  def go_on(self) -> Played | None:
-    """Plays until it would wait for environments. Returns the episodes at the end."""
-    try:
-      if self.played is None:
-        next(self._playing)
-    except StopIteration as end:
-      self.played = end.value
-    return self.played
-
-
 class HostedRollout(Rollout):
-  """A policy bound to a hosted environment. `engine` has its jitted programs."""
+  """A policy bound to hosted environments.
+
+  Attributes:
+    engine: The jitted programs.
+    workers: The environments' processes.
+    in_play: The numbers of the groups that have been started, and not yet returned.
+  """
 
   jittable = False
   env: EnvBundle
@@ -96,105 +80,106 @@ class HostedRollout(Rollout):
     config: RolloutConfig,
     windowing: Windowing,
     memory: int | None = None,
+    training: bool = True,
     steering: Steering | None = None,
   ):
-    """`memory` is the bytes that an accelerator has for the KV cache of one batch."""
+    """`memory` is the bytes that an accelerator has for the KV cache."""
     self.policy, self.env, self.config, self.groups = policy, env, config, config.groups
     self.longest = config.context_within(policy.model.max_positions)
-    self._steering = steering or Steering()
+    self._steering, sources = steering or Steering(), env.tasks.sources
     self.engine, self._slots = self._engine(memory)
-    actions = policy.actions
+    trained = sum(bool(x.config.weight) for x in sources)  # Those come first.
+    self.members = env.tasks.names[: trained if training else None]
+    actions, endings = policy.actions, self._endings()
     framing = Framing(actions.chat, actions.config.note, config.observation_tokens)
-    self._rules = EpisodeConfig(
-      policy, framing, config, self.longest, env.max_turns, windowing
+    self._rules = [
+      EpisodeConfig(
+        policy, framing, config, self.longest, x.env.max_turns, windowing, endings
+      )
+      for x in sources
+    ]
+    env.tasks.unfit = lambda source, task: episode.too_long(
+      self._rules[0], source.plain.prompt_of(task)
     )
-    forgets = windowing.turns or env.env.closes_contexts
+    forgets = windowing.turns or any(x.env.closes_contexts for x in sources)
     contexts = env.max_turns if forgets else min(config.contexts, env.max_turns)
     self._most = Shape(self.longest, self.longest, contexts)
     self._keys = jax.jit(self._key_data)
-    self._reported: set[str] = set()
-    self._lost, self._proven = 0, False
-    self.pools = [
-      Workers(
-        env.recipe,
-        constrained=isinstance(actions, TrieActions),
-        step_timeout=config.step_timeout,
-        reset_timeout=config.reset_timeout,
-      )
-      for _ in range(config.ahead + 1)
-    ]
+    self._faults = FaultLog(env.tasks, config.on_error, training)
+    self.workers = Workers(
+      [x.recipe for x in sources],
+      constrained=isinstance(actions, TrieActions),
+      step_timeout=config.step_timeout,
+      reset_timeout=config.reset_timeout,
+      shared_processes=config.processes,
+    )
+    self.in_play: set[int] = set()
+    self._playing = self._new_playing()
 
   def draw_tasks(self, spec: BatchSpec) -> Tasks:
-    tasks, (start, stop) = self.env.tasks, spec.task_range
-    count = len(tasks.test if spec.test else tasks.train)
-    chosen = order.shuffled(tuple(map(int, spec.seed)), count, start, stop - start)
+    (start, stop), seed = spec.task_range, tuple(map(int, spec.seed))
+    chosen = self.env.tasks.draw(seed, start, stop - start, spec.test)
     seeds: Any = np.array([(i, 1 + spec.test) for i in chosen], np.uint32)
     levels: Any = np.ones(len(seeds), np.int32)
     return Tasks(seeds, levels, {})
 
   def __call__(self, snapshot: Snapshot, tasks: Tasks, spec: BatchSpec) -> Trajectory:
-    return self.finish(self.start(snapshot, tasks, spec)).trajectory
+    self.start(tasks, spec)
+    return self.finish(snapshot).trajectory
 
   def start(
-    self, snapshot: Snapshot, tasks: Tasks, spec: BatchSpec, pool: int = 0
-  ) -> Flight:
-    """Copies the weights, for a batch that is played with the copy.
+    self,
+    tasks: Tasks,
+    spec: BatchSpec,
+    first: int = 0,
+    only: Collection[int] | None = None,
+    due: int = 0,
+  ) -> None:
+    """Puts a batch's groups in play. There may be tasks for only the first few.
 
-    There may be tasks for only the first few groups. Batches that are in play at the
-    same time need different `pool`s of worker processes.
+    They are numbered from `first` on, and `only` may leave some numbers out. `due` is
+    the last step at which `finish` may return them.
     """
-    weights = self.engine.weights(snapshot.weights, int(snapshot.step))
-    return self._start(weights, np.asarray(tasks.seed)[:, 0].tolist(), spec, pool)
+    keys = jax.device_get(self._keys(spec.key, spec.first))
+    keys = [x.reshape(self.groups, -1, 2) for x in keys]
+    for i, index in enumerate(np.asarray(tasks.seed)[:, 0].tolist()):
+      if only is not None and first + i not in only:
+        continue
+      self.in_play.add(first + i)
+      if self._is_ours(i):
+        own, sampling, chance = (x[i] for x in keys)
+        task = (index, 1 + spec.test), *self.env.tasks.find(index, spec.test)
+        seeds = (chance[:, 0] >> 1).tolist()
+        self._playing.add(Group(first + i, due, *task, own, sampling, seeds))
 
-  def finish(self, flight: Flight) -> HostedBatch:
-    """Plays a batch to its end, and joins the parts of all hosts."""
-    while (own := flight.go_on()) is None:
-      pass
-    (chosen, keys, test), size = flight.about, self.config.group_size
-    parts = [own]
-    if self.engine.placement.alone:
-      parts = [*hosts.merged({jax.process_index(): own}).values()]
-    prefixes: list[list[int]] = [[]] * self.groups
-    episodes = [Record()] * len(keys)
-    for part in parts:
-      if part.error:
-        raise part.error
-      for group, prefix in part.prefixes.items():
-        prefixes[group] = prefix
-      for place, episode in part.episodes.items():
-        episodes[place] = episode
-    self._proven |= flight.version > 0 and not test  # By the steps before a resume.
-    faults = self._count_faults(episodes[: len(chosen) * size])
-    trajectory = self._zeros(tables.shape_for(prefixes, episodes, self._most))
-    tables.fill(
-      trajectory, prefixes, episodes, self.env.reward, self.env.env.invalid_penalty
-    )
-    facts, taskset = trajectory.episodes, self.env.tasks
-    facts.group[:], facts.seed[:] = np.arange(len(keys)) // size, keys
-    facts.difficulty[:] = self.difficulty
-    for group, index in enumerate(chosen):
-      mine, task = (
-        facts.group == group,
-        (taskset.test if test else taskset.train)[index],
-      )
-      facts.task[mine], facts.task_seed[mine] = taskset.hash(task), (index, 1 + test)
-    usage = sum((x.usage for x in parts), collections.Counter[str]())
+  def finish(self, snapshot: Snapshot) -> HostedBatch:
+    """Plays until a batch is complete on all hosts. Any other groups stay in play."""
+    try:
+      played, usage = self._play(snapshot)
+    except BaseException:
+      self.close()  # What was interrupted cannot go on.
+      raise
+    self.in_play -= {x.group.number for x in played}
+    if not self.in_play:  # So that nothing of this batch can change the next.
+      self._playing = self._new_playing()
+    faults = self._count_faults(played, int(snapshot.step))
+    trajectory = self._zeros(tables.shape_for(played, self._most))
+    tables.fill(trajectory, played, self.env.tasks.sources, self.env.reward)
     return HostedBatch(trajectory, faults, usage)
 
   def close(self) -> None:
-    for workers in self.pools:
-      workers.close()
+    """Also gives up the groups in play."""
+    self.in_play, self._playing = set(), self._new_playing()
+    self.workers.close()
 
   def blank(self, shape: Shape | None = None, more: Iterable[str] = ()) -> Trajectory:
     """A batch with nothing played, and `more` rewards; by default the largest."""
     rewards = ["task", "invalid", *self.env.reward.components, *more]
-    counts = (
-      self.groups,
-      self.config.group_size,
-      shape or self._most,
-      self.env.max_turns,
-    )
-    return blank(self.policy, *counts, rewards, ["tool_calls"])
+    counts = self.groups, self.config.group_size, shape or self._most
+    zeros = blank(self.policy, *counts, self.env.max_turns, rewards, ["tool_calls"])
+    if self.config.backlog:
+      return edited(zeros, "episodes", given={"number": zeros.episodes.group})
+    return zeros
 
   def resized(self, trajectory: Trajectory, shape: Shape | None = None) -> Trajectory:
     """A batch in a larger shape; by default the largest."""
@@ -204,20 +189,46 @@ class HostedRollout(Rollout):
   def _zeros(self, shape: Shape | None, *rewards: str) -> Any:
     return tables.zeros(functools.partial(self.blank, shape, rewards))
 
+  def _is_ours(self, group: int) -> bool:
+    return not self.engine.placement.alone or hosts.owns(group)
+
+  def _new_playing(self) -> Playing:
+    exchange = Exchange(self.workers, self.engine.placement.alone)
+    session = Session(self.engine, None)
+    return Playing(self._rules, session, exchange, self._slots, self._steering)
+
+  def _play(self, snapshot: Snapshot) -> tuple[list[Played], collections.Counter[str]]:
+    """The batch's groups from all hosts, in order, and the sum of their usage."""
+    playing, step = self._playing, int(snapshot.step)
+    count = min(sum(map(self._is_ours, range(self.groups))), len(playing.groups))
+    playing.session.load(self.engine.weights(snapshot.weights, step))
+    playing.session.usage.clear()
+    own: Any
+    try:
+      own = playing.take(count, step), playing.session.usage
+      if self.engine.placement.alone and interrupts.received:
+        raise interrupts.StoppedError
+    except UsageError as error:  # Other hosts must hear of it, or they would hang.
+      own = error
+    playing.session.load(None)
+    parts = [own]
+    if self.engine.placement.alone:
+      parts = [*hosts.merged({jax.process_index(): own}).values()]
+    for error_ in (x for x in parts if isinstance(x, UsageError)):
+      raise error_
+    played = sorted(
+      (x for part, _ in parts for x in part), key=lambda x: x.group.number
+    )
+    return played, sum((usage for _, usage in parts), collections.Counter[str]())
+
   def _engine(self, memory: int | None) -> tuple[Engine, int]:
     """The engine, and the most episodes that are live on it at once."""
     policy, config, count = self.policy, self.config, jax.process_count()
-    size, limit = config.group_size, config.workers or config.groups * config.group_size
-    if limit * count < size:
-      raise UsageError(
-        f"A group's {size} episodes are played at once. Raise --rollout.workers to "
-        "that, or lower --rollout.group_size."
-      )
-    placement = Placement(policy, together=limit < size)
-    slots = min(limit * count, config.groups * size)
-    if placement.alone:
-      slots = min(limit, math.ceil(config.groups / count) * size)
-    each = size * math.ceil(slots / size / placement.shards)
+    placement, size = Placement(policy), config.group_size
+    together = 1 if placement.alone else count
+    groups = (config.ahead + 1) * math.ceil(config.groups * together / count)
+    slots = min(config.workers * together or groups * size, groups * size)
+    each = min(slots, size * math.ceil(slots / size / placement.shards))
     if 0 < config.cache_tokens < config.context:
       raise UsageError(
         f"A context of {config.context:,} tokens does not fit into a KV cache of "
@@ -233,21 +244,6 @@ class HostedRollout(Rollout):
     chosen = sizes.choose(model, each, longest, usual, config.cache_tokens, memory)
     return Engine(policy, placement, model, chosen, self._steering.choose), slots
 
-  def _start(
-    self, weights: Weights, chosen: Sequence[int], spec: BatchSpec, pool: int
-  ) -> Flight:
-    alone, taskset = self.engine.placement.alone, self.env.tasks
-    tasks = {
-      group: (taskset.test if spec.test else taskset.train)[index]
-      for group, index in enumerate(chosen)
-      if not alone or hosts.owns(group, len(chosen))
-    }
-    keys, sampling, chance = jax.device_get(self._keys(spec.key, spec.first))
-    job = Job(tasks, sampling, (chance[:, 0] >> 1).tolist(), self._slots, alone)
-    session = Session(self.engine, weights)
-    playing = Playing(job, self._rules, session, self.pools[pool], self._steering)
-    return Flight(playing.run(), weights.version, chosen, keys, spec.test)
-
   def _episode_keys(self, key: jax.Array, first: int) -> jax.Array:
     return batch_keys.of_batch(key, self.config, first)[1]
 
@@ -256,17 +252,8 @@ class HostedRollout(Rollout):
     uses = (batch_keys.fold(keys, x) for x in (batch_keys.SAMPLING, batch_keys.CHANCE))
     return [jax.random.key_data(x) for x in (keys, *uses)]
 
-  def _count_faults(self, episodes: Sequence[Record]) -> dict[str, int]:
-    """Shows the first fault of each kind, and stops a run that has nothing else."""
-    faults = [x.fault for x in episodes if x.fault]
-    counts = collections.Counter(x.kind for x in faults)
-    lost = counts[INFRASTRUCTURE] + counts[TOO_LONG] == len(episodes)
-    self._lost, self._proven = (self._lost + 1) * lost, self._proven or not lost
-    if self._lost >= _LOST_BATCHES or not self._proven:
-      raise UsageError(f"No episode of a batch could be played. {faults[0].detail}")
-    for kind, detail in faults:
-      if kind not in self._reported:
-        self._reported.add(kind)
-        message = "An episode ended early. More such are counted in faults/%s.\n%s"
-        logging.warning(message, kind, detail)
-    return {kind: counts[kind] for kind in FAULTS}
+  def _endings(self) -> episode.Endings:
+    return episode.BLAMING if self.config.on_error == "fail" else episode.ENDINGS
+
+  def _count_faults(self, played: Sequence[Played], step: int) -> dict[str, int]:
+    return self._faults.see(played, step)

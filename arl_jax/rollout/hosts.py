@@ -12,9 +12,9 @@ from arl_jax.engine.sizes import bucket
 _PIECE = 2**24  # The most bytes that a process sends at once, through its devices.
 
 
-def owns(row: int, rows: int) -> bool:
-  """Whether one of so many groups or workers is this process's. Each has a run."""
-  return row * jax.process_count() // rows == jax.process_index()
+def owns(number: int) -> bool:
+  """Whether a group of a batch, or a worker's slot, is this process's."""
+  return number % jax.process_count() == jax.process_index()
 
 
 def merged(own: dict[Any, Any]) -> dict[Any, Any]:

@@ -1,29 +1,31 @@
-"""Plays one host's episodes of a batch, between the engine and the worker processes.
+"""Plays one host's groups, between the engine and the worker processes.
 
-A reply goes to its environment as soon as it ends. When the answers are read depends on
-counts alone, never on the clock, so that every run puts the same tokens into each tick.
+A reply goes to its environment as soon as it ends. Under the schedule `eager` an answer
+is read when it arrives. Under `ordered` that depends on counts alone, never on the
+clock, so that every run puts the same tokens into each tick.
 """
 
 import collections
-import heapq
+import dataclasses
 import itertools
-from collections.abc import Generator, Iterable, Mapping
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Iterable
+from collections.abc import Sequence as Some
+from typing import Any
 
-import numpy as np
+import jax
 
 from arl_jax._utils.strings import common_prefix
 from arl_jax.engine.sequence import Sequence
 from arl_jax.engine.session import Session
 from arl_jax.engine.tick import Choose
-from arl_jax.errors import UsageError
-from arl_jax.hosted.worker import Fault, Reset
-from arl_jax.hosted.workers import Answer, Workers
-from arl_jax.rollout import hosts
+from arl_jax.hosted import messages
+from arl_jax.hosted.messages import Fault, Reset, Seen
+from arl_jax.rollout import groups
 from arl_jax.rollout.episode import Episode, EpisodeConfig, Record
+from arl_jax.rollout.exchange import Exchange
+from arl_jax.rollout.groups import Group, Played
 
-T = TypeVar("T")
-Resumable = Generator[None, None, T]
+_MOST_RESTARTS = 3
 
 
 class Steering:
@@ -44,165 +46,194 @@ class Steering:
     return None
 
 
-class Job(NamedTuple):
-  """What a host is to play.
+@dataclasses.dataclass
+class _Live:
+  """An episode in play. `losses` has the turn of each time that it lost its worker."""
 
-  Attributes:
-    tasks: By the group's number in the batch.
-    keys, seeds: For each episode of the batch, its sampling key and its chance seed.
-    slots: How many episodes may be live at once.
-    alone: Whether this host runs all their environments. If not, all hosts play the
-      same job, and each runs some of them.
-  """
-
-  tasks: Mapping[int, Any]
-  keys: np.ndarray
-  seeds: list[int]
-  slots: int
-  alone: bool
-
-
-class Played(NamedTuple):
-  """Prefixes by group, episodes by place, the engine's usage, and any user's error."""
-
-  prefixes: dict[int, list[int]]
-  episodes: dict[int, Record]
-  usage: collections.Counter[str]
-  error: UsageError | None = None
+  group: Group
+  episode: Episode | None = None
+  sequence: Sequence | None = None
+  losses: list[int] = dataclasses.field(default_factory=list)
 
 
 class Playing:
-  """The episodes of a job. One that is live has a worker's slot."""
+  """Groups in play. An episode's place is `group_size` times its group's number, on.
+
+  Attributes:
+    session: The engine's.
+    groups: Those that have not been taken, by number.
+  """
 
   def __init__(
     self,
-    job: Job,
-    rules: EpisodeConfig,
+    rules: Some[EpisodeConfig],
     session: Session,
-    workers: Workers,
+    exchange: Exchange,
+    slots: int,
     steering: Steering,
   ):
-    self._job, self._rules, self._session = job, rules, session
-    self._workers, self._steering = workers, steering
-    self._size, self._queue = rules.config.group_size, collections.deque(job.tasks)
-    self._free = list(range(job.slots))
-    self._slots: dict[int, int] = {}
-    self._episodes: dict[int, Episode] = {}
-    self._sequences: dict[int, Sequence] = {}
+    """`rules` are for each source, and `slots` is the most episodes live at once."""
+    self._rules, self.session, self._exchange = rules, session, exchange
+    self._slots, self._steering, self._config = slots, steering, rules[0].config
+    self._size, self._eager = self._config.group_size, self._config.schedule == "eager"
+    self.groups: dict[int, Group] = {}
+    self._queue: collections.deque[int] = collections.deque()
+    self._live: dict[int, _Live] = {}
     self._replying: dict[Sequence, int] = {}
-    self._waiting: dict[int, Fault | None] = {}  # With the answer, if that is known.
     self._shards: dict[int, int] = {}
-    self._played = Played({}, {}, session.usage)
+    self._ended: dict[int, dict[int, Record]] = collections.defaultdict(dict)
+    self._finished: dict[int, Played] = {}
 
-  def run(self) -> Resumable[Played]:
-    """Plays to the end. It pauses whenever it is about to wait for environments."""
-    try:
-      while self._queue or self._slots:
-        replies, older = self._session.step(), [*self._waiting]
-        for sequence, reply in (replies or {}).items():
-          self._replied(self._replying.pop(sequence), reply)
-        while self._queue and len(self._free) >= self._size:
-          self._reset(self._queue.popleft())
-        if due := self._due(older, replies is None or not self._replying):
-          yield
-          self._answered(self._gather(due))
-    except UsageError as error:  # Other hosts must hear of it, or they would hang.
-      return self._played._replace(error=error)
-    return self._played
+  def add(self, group: Group) -> None:
+    """Queues a group's episodes."""
+    self.groups[group.number] = group
+    self._queue += self._places(group.number)
 
-  def _due(self, older: list[int], idle: bool) -> list[int]:
-    """The episodes whose answers are to be read now.
+  def take(self, count: int, step: int) -> list[Played]:
+    """Plays until a step has so many groups. The others stay where they are."""
+    self._admit()
+    while (numbers := self._ready(count, step)) is None:
+      self._exchange.check()
+      replies, older = self.session.step(), [*self._exchange.waiting]
+      for sequence, reply in (replies or {}).items():
+        self._replied(self._replying.pop(sequence), reply)
+      self._admit()
+      if self._ready(count, step) is None:
+        idle = replies is None or not self._replying
+        for place, answer in self._read(older, idle, count).items():
+          self._answered(place, answer)
+        self._admit()
+    for number in numbers:
+      del self.groups[number]
+    return [self._finished.pop(number) for number in numbers]
 
-    An answer that is sure to end its episode can wait, unless its worker is needed. The
-    others are read once a cohort of them is waiting, but for those only just asked for.
+  def _ready(self, count: int, step: int) -> list[int] | None:
+    if len(self._finished) < count:
+      return None
+    if self._eager:
+      due = {number: x.due for number, x in self.groups.items()}
+      return groups.ready(due, self._finished, step, count)
+    oldest = sorted(self.groups)[:count]
+    return oldest if self._finished.keys() >= {*oldest} else None
+
+  def _read(self, older: list[int], idle: bool, count: int) -> dict[int, Seen | Fault]:
+    if self._eager:
+      return self._exchange.arrived(0.5 * idle)
+    due = self._due(older, idle, count)
+    return self._exchange.gather(due) if due else {}
+
+  def _due(self, older: list[int], idle: bool, count: int) -> list[int]:
+    """Under `ordered`, the episodes whose answers are to be read now.
+
+    An answer that is sure to end its episode waits until the step needs nothing else,
+    or until its slot is needed. The others are read once a cohort of them is waiting,
+    but for those only just asked for.
     """
 
-    def urgent(places: Iterable[int]) -> list[int]:
-      begun, going = self._episodes, self._sequences
-      return [x for x in places if self._queue or x in going or x not in begun]
+    def is_last(place: int) -> bool:
+      live = self._live[place]
+      return bool(live.episode and not live.sequence and not self._queue)
 
-    waiting = urgent(self._waiting)
+    def urgent(places: Iterable[int]) -> list[int]:
+      return [x for x in places if not is_last(x)]
+
+    end = (sorted(self.groups)[count - 1] + 1) * self._size
+    if all(is_last(x) for x in self._live if x < end) and not self._queue:
+      return [x for x in self._live if x < end]
+    waiting = urgent(self._exchange.waiting)
     if idle:
-      return waiting or [*self._waiting]
-    cohort = (len(waiting) + len(self._replying)) / self._rules.config.cohorts
+      return waiting or [*self._exchange.waiting]
+    cohort = (len(waiting) + len(self._replying)) / self._config.cohorts
     return urgent(older) if len(waiting) >= cohort else []
 
-  def _reset(self, group: int) -> None:
-    for place in range(group * self._size, (group + 1) * self._size):
-      self._slots[place] = heapq.heappop(self._free)
-      self._send(place, Reset(self._job.tasks[group], self._job.seeds[place]))
+  def _places(self, number: int) -> range:
+    return range(number * self._size, (number + 1) * self._size)
+
+  def _admit(self) -> None:
+    while self._queue and len(self._live) < self._slots:
+      group = self.groups[(place := self._queue.popleft()) // self._size]
+      self._live[place] = _Live(group)
+      self._exchange.open(place, group.source)
+      self._reset(place)
+
+  def _reset(self, place: int) -> None:
+    group = self._live[place].group
+    self._send(place, Reset(group.task, group.seeds[place % self._size]))
 
   def _send(self, place: int, request: Reset | str) -> None:
-    self._waiting[place] = self._steering.answer(place, self._episodes.get(place))
-    if self._is_ours(place):
-      self._workers.send({self._slots[place]: request})
+    live = self._live[place]
+    answer = self._steering.answer(place, live.episode)
+    self._exchange.send(place, request, len(live.losses), answer)
 
-  def _is_ours(self, place: int) -> bool:
-    """Whether one of this host's workers has the answer."""
-    runs = self._job.alone or hosts.owns(self._slots[place], self._job.slots)
-    return runs and not self._waiting[place]
+  def _answered(self, place: int, answer: Seen | Fault) -> None:
+    """A death is the action's fault only if it comes again, alone, at the same turn."""
+    live = self._live[place]
+    if isinstance(answer, Fault) and answer.kind in (messages.LOST, messages.CRASH):
+      turn = len(live.episode.turns) if live.episode else -1
+      if answer.kind == messages.LOST or turn not in live.losses:
+        if len(live.losses) < _MOST_RESTARTS:
+          self._close(live)
+          live.episode, live.losses = None, [*live.losses, turn]
+          self._reset(place)
+          return
+        answer = answer._replace(kind=messages.INFRASTRUCTURE)
+    if live.episode:
+      live.episode.add_observation(answer)
+    else:
+      live.episode = Episode(self._rules[live.group.source], answer)
+    if live.episode.running:
+      self._ask(place, live, live.episode)
+    else:
+      self._end(place, live, live.episode)
 
-  def _gather(self, places: list[int]) -> dict[int, Any]:
-    ours = {self._slots[x]: x for x in places if self._is_ours(x)}
-    heard: dict[int, Answer] = {
-      ours[x]: y for x, y in self._workers.gather(ours).items()
-    }
-    heard = heard if self._job.alone else hosts.merged(heard)
-    answers = {x: self._waiting.pop(x) or heard[x] for x in sorted(places)}
-    for answer in answers.values():
-      if isinstance(answer, UsageError):
-        raise answer
-    return answers
-
-  def _answered(self, answers: dict[int, Any]) -> None:
-    for place, answer in answers.items():
-      if place in self._episodes:
-        self._episodes[place].add_observation(answer)
-      else:
-        self._episodes[place] = Episode(self._rules, answer)
-    for place in answers:
-      if (group := place // self._size) not in self._shards:
-        members = [self._episodes[place + i] for i in range(self._size)]
-        self._played.prefixes[group] = _share(members)
-        self._shards[group] = self._session.emptiest()
-      if self._episodes[place].running:
-        self._ask(place)
-      else:
-        self._end(place)
-
-  def _ask(self, place: int) -> None:
-    episode, session = self._episodes[place], self._session
-    if episode.fresh:
-      self._close(place)
-      shard = self._shards[place // self._size]
-      self._sequences[place] = session.open(self._rules.size, shard)
+  def _ask(self, place: int, live: _Live, episode: Episode) -> None:
+    if episode.fresh or not live.sequence:
+      self._close(live)
+      if live.group.number not in self._shards:  # So that the group shares its prompt.
+        self._shards[live.group.number] = self.session.emptiest()
+      size, shard = self._rules[0].size, self._shards[live.group.number]
+      live.sequence = self.session.open(size, shard)
+    key = live.group.sampling[place % self._size]
     given = self._steering.given(place, len(episode.turns))
-    self._replying[self._sequences[place]] = place
-    session.ask(self._sequences[place], episode.request(self._job.keys[place], given))
+    self._replying[live.sequence] = place
+    self.session.ask(live.sequence, episode.request(key, given))
 
   def _replied(self, place: int, reply: Any) -> None:
-    episode = self._episodes[place]
-    if (command := episode.add_reply(reply)) is None:
-      self._end(place)
+    live = self._live[place]
+    assert live.episode
+    if (command := live.episode.add_reply(reply)) is None:
+      self._end(place, live, live.episode)
       return
-    if len(episode.turns) + 1 == self._rules.max_turns:
-      self._close(place)
+    if len(live.episode.turns) + 1 == self._rules[live.group.source].max_turns:
+      self._close(live)
     self._send(place, command)
 
-  def _close(self, place: int) -> None:
+  def _close(self, live: _Live) -> None:
     """Ends an episode's present context, if it has one."""
-    if sequence := self._sequences.pop(place, None):
-      self._session.close(sequence)
-      shared = len(self._played.prefixes[place // self._size])
-      self._episodes[place].rows.append(sequence.tokens(shared))
+    if live.sequence and live.episode:
+      self.session.close(live.sequence)
+      live.episode.rows.append(live.sequence.tokens())
+    live.sequence = None
 
-  def _end(self, place: int) -> None:
-    self._close(place)
-    heapq.heappush(self._free, self._slots.pop(place))
-    self._played.episodes[place] = self._episodes[place].record()
+  def _end(self, place: int, live: _Live, episode: Episode) -> None:
+    self._close(live)
+    self._exchange.close(place)
+    del self._live[place]
+    ended = self._ended[number := live.group.number]
+    ended[place] = episode.record(restarts=len(live.losses))
+    if len(ended) == self._size:
+      self._finished[number] = _joined(live.group, [ended[x] for x in sorted(ended)])
+      del self._ended[number]
+      self._shards.pop(number, None)
 
 
-def _share(group: list[Episode]) -> list[int]:
-  """The tokens that a group begins with. A row keeps at least one of its own."""
-  prefix = common_prefix([x.first[:-1] for x in group if x.running] or [[]])
-  return [*itertools.takewhile(lambda token: token >= 0, prefix)]  # Up to an image.
+def _joined(group: Group, episodes: list[Record]) -> Played:
+  """Moves the tokens that all episodes begin with to the prefix, up to any image."""
+  # A row keeps at least one token of its own.
+  shared = common_prefix([x.first[:-1] for x in episodes if x.first] or [[]])
+  prefix = [*itertools.takewhile(lambda token: token >= 0, shared)]
+  own = [
+    x._replace(first=(), rows=jax.tree.map(lambda y: y[len(prefix) :], x.rows))
+    for x in episodes
+  ]
+  return Played(group, prefix, own)

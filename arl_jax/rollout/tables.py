@@ -9,18 +9,19 @@ import numpy as np
 
 from arl_jax.config.env import RewardConfig
 from arl_jax.engine.sizes import bucket
+from arl_jax.hosted.source import Source
 from arl_jax.rollout.blank import Shape
 from arl_jax.rollout.episode import Record
-from arl_jax.trajectory import Trajectory
+from arl_jax.rollout.groups import Played
+from arl_jax.trajectory import Ending, Trajectory
 
 
-def shape_for(
-  prefixes: Sequence[Sequence[int]], episodes: Sequence[Record], most: Shape
-) -> Shape:
-  """The smallest buckets that hold these, up to `most`."""
+def shape_for(played: Sequence[Played], most: Shape) -> Shape:
+  """The smallest buckets that hold these groups, up to `most`."""
+  episodes = [x for part in played for x in part.episodes]
   longest = max((len(row.ids) for x in episodes for row in x.rows), default=0)
   wanted = (
-    bucket(max(map(len, prefixes))),
+    bucket(max(len(x.prefix) for x in played)),
     bucket(longest),
     bucket(max(len(x.rows) for x in episodes), 1),
   )
@@ -38,42 +39,56 @@ def zeros(blank: Callable[[], Trajectory]) -> Any:
 
 def fill(
   tables: Any,
-  prefixes: Sequence[Sequence[int]],
-  episodes: Sequence[Record],
+  played: Sequence[Played],
+  sources: Sequence[Source],
   weights: RewardConfig,
-  invalid_penalty: float,
 ) -> None:
-  """Writes the tokens, turns and endings into `zeros`."""
-  for i, prefix in enumerate(prefixes):
+  """Writes groups into `zeros`. Any places after them hold failures with no turns."""
+  facts = tables.episodes
+  size = len(facts.turns) // len(tables.prefixes.length)
+  facts.group[:], facts.difficulty[:] = np.arange(len(facts.turns)) // size, 1
+  facts.ending[:] = Ending.FAILURE
+  for i, (group, prefix, episodes) in enumerate(played):
     tables.prefixes.ids[i, : len(prefix)] = prefix
     tables.prefixes.length[i] = len(prefix)
+    mine, source = slice(i * size, (i + 1) * size), sources[group.source]
+    facts.task[mine], facts.task_seed[mine] = source.hash(group.task), group.task_seed
+    facts.seed[mine], facts.member[mine] = group.keys, group.source
+    if facts.given:
+      facts.given["number"][mine] = group.number
+    for place, episode in enumerate(episodes, i * size):
+      _fill_episode(tables, place, episode, source, weights)
+
+
+def _fill_episode(
+  tables: Any, i: int, episode: Record, source: Source, weights: RewardConfig
+) -> None:
   rows, turns, contexts = tables.rows, tables.turns, Shape.of(tables).contexts
-  for i, episode in enumerate(episodes):
-    tables.episodes.turns[i] = len(episode.turns)
-    tables.episodes.ending[i] = episode.ending
-    for at, tokens in enumerate(episode.rows, i * contexts):
-      rows.length[at] = length = len(tokens.ids)
-      for table, row in zip(*map(jax.tree.leaves, (rows.tokens, tokens)), strict=True):
-        table[at, :length] = row
-      if weights.token_cost:
-        spent = tokens.turn[tokens.sampled]
-        np.add.at(turns.rewards["token_cost"][i], spent, -weights.token_cost)
-    rows.bootstrap[i * contexts + max(len(episode.rows) - 1, 0)] = episode.bootstrap
-    for number, (state, exhausted, seen) in enumerate(episode.turns):
-      turns.state[i, number], turns.exhausted[i, number] = state, exhausted
-      turns.valid[i, number] = seen.valid
-      if seen.valid and seen.answer:
-        tables.episodes.answer[i] = seen.answer
-      turns.costs["tool_calls"][i, number] = seen.tool_calls
-      rewards = {
-        "task": weights.success * seen.reward,
-        "invalid": 0.0 if seen.valid else -invalid_penalty,
-        **weights.of_turn(
-          seen.success, seen.valid, seen.tool_calls, number, turns.valid.shape[1]
-        ),
-      }
-      for name, amount in rewards.items():
-        turns.rewards[name][i, number] = amount
+  tables.episodes.turns[i] = len(episode.turns)
+  tables.episodes.ending[i] = episode.ending
+  for at, tokens in enumerate(episode.rows, i * contexts):
+    rows.length[at] = length = len(tokens.ids)
+    for table, row in zip(*map(jax.tree.leaves, (rows.tokens, tokens)), strict=True):
+      table[at, :length] = row
+    if weights.token_cost:
+      spent = tokens.turn[tokens.sampled]
+      np.add.at(turns.rewards["token_cost"][i], spent, -weights.token_cost)
+  rows.bootstrap[i * contexts + max(len(episode.rows) - 1, 0)] = episode.bootstrap
+  for number, (state, exhausted, seen) in enumerate(episode.turns):
+    turns.state[i, number], turns.exhausted[i, number] = state, exhausted
+    turns.valid[i, number] = seen.valid
+    if seen.valid and seen.answer:
+      tables.episodes.answer[i] = seen.answer
+    turns.costs["tool_calls"][i, number] = seen.tool_calls
+    rewards = {
+      "task": weights.success * seen.reward,
+      "invalid": 0.0 if seen.valid else -source.env.invalid_penalty,
+      **weights.of_turn(
+        seen.success, seen.valid, seen.tool_calls, number, source.env.max_turns
+      ),
+    }
+    for name, amount in rewards.items():
+      turns.rewards[name][i, number] = amount
 
 
 def copy_into(tables: Any, trajectory: Trajectory) -> Trajectory:

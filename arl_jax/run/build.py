@@ -21,6 +21,7 @@ from arl_jax.config.features import CurriculumConfig
 from arl_jax.config.root import Config
 from arl_jax.errors import UsageError
 from arl_jax.learn import estimators, hook_checks, temporal
+from arl_jax.learn.backlog import Backlog
 from arl_jax.learn.hook_runner import Hooks
 from arl_jax.learn.hooks import StepHook
 from arl_jax.learn.hosted import HostedTrainer
@@ -31,7 +32,7 @@ from arl_jax.rollout.compiled import CompiledRollout
 from arl_jax.rollout.extending import InputHook
 from arl_jax.rollout.hosted import HostedRollout
 from arl_jax.rollout.layout import Layout
-from arl_jax.run.setup import offline, resolving
+from arl_jax.run.setup import offline, resolving, sources
 from arl_jax.run.setup.base import EnvSetup
 from arl_jax.run.setup.compiled import CompiledSetup
 from arl_jax.run.setup.hosted import HostedSetup
@@ -76,11 +77,16 @@ def environment(config: Config, *, training: bool = True) -> EnvSetup:
   """The environment, inside the wrappers of the features that the config uses."""
   # This tells the process, and the workers that it starts, if they need a sandbox.
   os.environ[sandbox.OPT_OUT] = "1" if config.env.unsandboxed else _OPT_OUT_AT_START
-  env = envs.make(config.env.name, **config.env.options)
-  conflicts.check(config, env, training)
+  made: dict[str, Any]
+  if sources.is_mixture(config):
+    made = {x: sources.make(x, y) for x, y in sources.configs(config).items()}
+  else:
+    made = {"": envs.make(config.env.name, **config.env.options)}
+  for env in made.values():
+    conflicts.check(config, env, training)
   if env.hosted:
     wrappers = [functools.partial(x, settings=y) for x, y in _hosted_wrappers(config)]
-    return HostedSetup(config, env, wrappers, training)
+    return HostedSetup(config, made, wrappers, training)
   wrap = functools.partial(_wrapped, config, training)
   return CompiledSetup(config, env.map(wrap) if env.members else wrap(env), training)
 
@@ -117,10 +123,9 @@ def rollout(config: Config, parts: Parts, *, training: bool = True) -> Rollout:
   """The policy bound to its environment. A test plays no forks and sets no tasks."""
   policy, env = parts.loader.policy, parts.setup.env
   if parts.setup.hosted:
-    batch = config.rollout
-    room = memory.for_cache(batch.ahead, parts.loader, parts.aux_loaders.values())
-    batch = batch if training else dataclasses.replace(batch, ahead=0)
-    play: Rollout = HostedRollout(policy, env, batch, windowing(config), room)
+    room = memory.for_cache(parts.loader, parts.aux_loaders.values())
+    batch = config.rollout if training else dataclasses.replace(config.rollout, ahead=0)
+    play: Rollout = HostedRollout(policy, env, batch, windowing(config), room, training)
   else:
     opponent = parts.aux_loaders["opponent"].policy if config.opponent.model else None
     simulator = actor = plain_actor(config, env, policy, opponent)
@@ -174,8 +179,15 @@ def rollout_hooks(
   config: Config, play: Rollout, models: Mapping[str, Any], *, training: bool = True
 ) -> Iterator[StepHook]:
   """The hooks that a test needs too. `models` has the auxiliary models' loaders."""
-  if config.curriculum != CurriculumConfig() and training:
-    yield _feature("curriculum").Curriculum(config, play.difficulty)
+  curriculum = config.curriculum
+  if curriculum.adaptive and training and not play.jittable:
+    yield _feature("solved_tasks").SolvedTasks(config, play.env.tasks)
+    curriculum = CurriculumConfig(
+      pool=curriculum.pool, pool_share=curriculum.pool_share
+    )
+  if curriculum != CurriculumConfig() and training:
+    own = dataclasses.replace(config, curriculum=curriculum)
+    yield _feature("curriculum").Curriculum(own, play.difficulty)
   if config.memory.lasting:
     yield _feature("memory.lasting").LastingStore(config, play)
   if config.self_training.vote and training:
@@ -187,6 +199,8 @@ def rollout_hooks(
 
 def _update_hooks(config: Config, parts: Parts) -> Iterator[StepHook]:
   algo = config.algo
+  if config.rollout.backlog:
+    yield Backlog(config)
   if algo.overlong_penalty:
     yield _feature("budgets").Overlong(config)
   if algo.cost:

@@ -41,6 +41,11 @@ class Framing:
     ids = self._encode(frame.lead + self._note + text)
     return [*frame.before, *ids, *image, *frame.after]
 
+  @functools.cached_property
+  def bare(self) -> list[int]:
+    """The prompt with no text and no tools."""
+    return self.first("", ())
+
   def later(
     self,
     text: str,

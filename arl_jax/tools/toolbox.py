@@ -1,11 +1,11 @@
 """Runs the tool calls in a model's reply."""
 
-import contextlib
+import functools
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from arl_jax._utils import imports
+from arl_jax._utils import event_loop, imports
 from arl_jax._utils.strings import encodable, truncate_middle
 from arl_jax.errors import InfrastructureError, UsageError, check_at_least
 from arl_jax.tools.definition import Tool, check_call, tool
@@ -38,6 +38,9 @@ class Toolbox:
     mcp: MCP servers: commands, or URLs.
     max_reply: The limit, in characters, on all tool results of one turn together.
     mcp_timeout: The seconds that a server has for a call.
+
+  Attributes:
+    is_async: Whether it has tools, and all of them are async functions.
   """
 
   def __init__(
@@ -52,12 +55,12 @@ class Toolbox:
     if not mcp_timeout > 0:
       raise UsageError(f"mcp_timeout must be above 0, not {mcp_timeout}.")
     found = [imports.load(x) if isinstance(x, str) else x for x in tools]
-    self._own = [x if isinstance(x, Tool) else tool(x) for x in found]
+    self._own = [x if isinstance(x, Tool) else _tool(x) for x in found]
     _by_name(self._own)
     self._servers = [Server(address, mcp_timeout) for address in mcp]
     self._max_reply = max_reply
-    self._stack = contextlib.ExitStack()
-    self._portal: Any = None
+    runs = (inspect.iscoroutinefunction(x.run) for x in self._own)
+    self.is_async = bool(self._own) and not mcp and all(runs)
 
   def schemas(self) -> list[dict[str, Any]]:
     """The schemas of all tools, for a chat template."""
@@ -90,8 +93,6 @@ class Toolbox:
     """Stops the servers. Using the toolbox again starts them again."""
     for server in self._servers:
       server.close()
-    self._portal = None
-    self._stack.close()
 
   def _tools(self) -> dict[str, Tool]:
     return _by_name([*self._own, *(x for s in self._servers for x in s.tools())])
@@ -100,26 +101,22 @@ class Toolbox:
     import pydantic_core
 
     try:
-      result = chosen.run(**arguments)
-      if inspect.isawaitable(result):
-        result = self._wait(result)
+      result = event_loop.wait(chosen.run(**arguments))
       if not isinstance(result, str):
         result = pydantic_core.to_json(result, fallback=str).decode()
-    except InfrastructureError:
+    except (InfrastructureError, event_loop.NestedError):
       raise
     except (Exception, SystemExit) as error:
       result = f"Error: {type(error).__name__}: {error}"
     return encodable(result) or "(no output)"
 
-  def _wait(self, awaitable: Any) -> Any:
-    import anyio.from_thread
 
-    # One event loop serves all calls, so that a tool can keep a client between them.
-    if self._portal is None:
-      self._portal = self._stack.enter_context(
-        anyio.from_thread.start_blocking_portal()
-      )
-    return self._portal.call(lambda: awaitable)
+def _tool(function: Any) -> Tool:
+  """The many environments of a shared worker make a function's schema once."""
+  return _cached(function) if inspect.isfunction(function) else tool(function)
+
+
+_cached = functools.lru_cache(maxsize=256)(tool)
 
 
 def _by_name(tools: Sequence[Tool]) -> dict[str, Tool]:

@@ -106,16 +106,16 @@ def test_each_fault_has_its_ending_and_earlier_rewards_are_kept(acting):
     "fine": Ending.SUCCESS,
     "long": Ending.TURN_LIMIT,
     "hang": Ending.TIMEOUT,
-    "raise": Ending.FAILURE,
+    "raise": Ending.ENVIRONMENT_ERROR,
     "die": Ending.FAILURE,
     "outage": Ending.ENVIRONMENT_ERROR,
     "bad_reset": Ending.ENVIRONMENT_ERROR,
-    "wordy": Ending.TOKEN_LIMIT,
+    "wordy": Ending.ENVIRONMENT_ERROR,
   }
   assert t.episodes.turns[::2].tolist() == [2, 7, 2, 2, 2, 2, 0, 0]
   assert faults == dict.fromkeys(faults, 2) | {"infrastructure": 4}
   decode, contexts = built.policy.actions.chat.vocabulary.decode, Shape.of(t).contexts
-  for i in [*of("hang"), *of("raise"), *of("die")]:
+  for i in [*of("hang"), *of("die")]:
     said = decode(agents.contexts(t)[i * contexts]).split("assistant\n")[1]
     want = [0.25 * said.startswith("left<"), -0.1]
     np.testing.assert_allclose(t.turns.reward[i, :2], want)
@@ -176,9 +176,10 @@ def test_the_learner_agrees_with_the_sampler_and_skips_the_infrastructures_fault
 
   unchanged, metrics = update(state, t)
   assert metrics["logprob_gap"] < 1e-5
-  assert metrics["ending/environment_error"] == 0.25
+  assert metrics["ending/environment_error"] == 0.5
   same = functools.partial(jax.tree.map, np.array_equal, unchanged.params)
-  assert jax.tree.all(same(after_reward_for("outage")))
+  for kind in "outage", "raise", "wordy":
+    assert jax.tree.all(same(after_reward_for(kind)))
   assert not jax.tree.all(same(after_reward_for("hang")))
 
 
@@ -209,10 +210,11 @@ def test_other_prompts_and_turns_compile_nothing(acting):
 
 
 @pytest.mark.slow
-def test_a_small_pool_few_workers_and_eager_reading_play_the_same_episodes(acting):
+@pytest.mark.parametrize("order", [{"cohorts": 99}, {"schedule": "eager"}])
+def test_a_small_pool_few_workers_and_any_order_play_the_same_episodes(acting, order):
   built, state, _ = acting
   chosen = [1, 0, 1, 1, 0, 1]
-  changes = {"cache_tokens": CONTEXT, "workers": 10, "cohorts": 99}
+  changes = {"cache_tokens": CONTEXT, "workers": 9, **order}
   config = dataclasses.replace(built.play.config, **changes)
   tight = hosted.HostedRollout(built.policy, built.play.env, config, Windowing())
   got, want = (agents.hosted_batch(x, state, chosen) for x in (tight, built.play))
@@ -227,6 +229,7 @@ def test_with_one_context_a_long_episode_is_cut_and_the_critic_sees_on(acting):
   config = dataclasses.replace(built.play.config, contexts=1)
   short = hosted.HostedRollout(built.policy, built.play.env, config, Windowing())
   short.engine = built.play.engine
+  short.close()
   t = agents.hosted_batch(short, state, [1, 0]).trajectory
   assert (
     t.episodes.ending[:4].tolist() == [Ending.TOKEN_LIMIT] * 2 + [Ending.SUCCESS] * 2

@@ -12,7 +12,7 @@ import resources
 
 from arl_jax import consult
 from arl_jax.errors import UsageError
-from arl_jax.hosted import worker
+from arl_jax.hosted import answers
 from arl_jax.hosted.scripted import play
 from arl_jax.suite.answers.tasks import Tasks
 from arl_jax.tools import Call, write_calls
@@ -176,5 +176,5 @@ def test_tasks_may_lack_answers_and_only_a_final_reply_gets_a_vote(tmp_path):
   assert play(env, known, ["1"]).success
   assert not any(play(env, unknown, [x]).success for x in ("2", "", "None"))
   call = write_calls([Call("add", {"a": 1, "b": 1})])
-  votes = [worker.answer(env, x, False).answer for x in (call, "Two", "two ", "2")]
+  votes = [answers.answer(env, x, False).answer for x in (call, "Two", "two ", "2")]
   assert 0 == votes[0] != votes[1] == votes[2] != votes[3]

@@ -16,6 +16,7 @@ from typing import Annotated, Literal
 import pydantic
 import pytest
 
+from arl_jax._utils import event_loop
 from arl_jax.errors import InfrastructureError, UsageError
 from arl_jax.tools import (
   BadCall,
@@ -112,7 +113,13 @@ def test_async_tools_share_one_loop():
   box = Toolbox([pause])
   assert [box.run('{"name": "pause"}').text for _ in range(2)] == ["Done."] * 2
   box.close()
-  assert loops[0] is loops[1] and loops[0].is_closed()
+  assert loops[0] is loops[1]
+
+  async def nested():
+    return box.run('{"name": "pause"}')
+
+  with pytest.raises(UsageError, match=r"asyncio\.to_thread"):
+    event_loop.wait(nested())
 
 
 def undocumented(a: int):

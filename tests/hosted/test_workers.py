@@ -13,20 +13,29 @@ import python_envs
 import resources
 
 from arl_jax import UsageError, consult
-from arl_jax.hosted import worker
-from arl_jax.hosted.worker import Fault, Reset, Seen
-from arl_jax.hosted.workers import Recipe, Workers
+from arl_jax.hosted import answers
+from arl_jax.hosted.messages import Reset, Seen
+from arl_jax.hosted.recipe import Recipe
+from arl_jax.hosted.workers import Slot, Workers
+from arl_jax.suite.answers.tasks import Tasks
 
 
 @contextlib.contextmanager
-def started(kind, tasks, step_timeout=120):
+def started(kind, tasks, step_timeout=120, options=None, imports=()):
+  options = options or {}
   workers = Workers(
-    Recipe(kind, {}), constrained=True, step_timeout=step_timeout, reset_timeout=120
+    [Recipe(kind, options, (), kind(**options).shares_process, imports)],
+    constrained=True,
+    step_timeout=step_timeout,
+    reset_timeout=120,
+    shared_processes=2,
   )
 
-  def ask(requests):
-    workers.send(requests)
-    return workers.gather(requests)
+  def ask(requests, losses=0):
+    for number, request in requests.items():
+      workers.send(Slot(0, number), request, losses)
+    found = workers.gather(Slot(0, x) for x in requests)
+    return {slot.number: x for slot, x in sorted(found.items())}
 
   with contextlib.closing(workers):
     yield ask, ask({i: Reset(task, 0) for i, task in enumerate(tasks)})
@@ -88,34 +97,90 @@ def test_what_a_step_returns_is_checked_and_completed(monkeypatch):
     ]:
       assert isinstance(error := step(wrong), UsageError)
       assert cause in str(error)
-    assert step("Step('', float('nan'))").kind == "exception"
+    for wrong in "nan", "'1.0'", "[1.0]", "1e+39", "None":
+      error = step(
+        f"Step('', {wrong.replace('nan', 'float(`nan`)')})".replace("`", "'")
+      )
+      assert f"Returning.step gave the reward {wrong}." in str(error)
+    assert step("sys.exit(2)").kind == "exception"
     assert step("Step('', 1, True)").success
     assert not step("Step('', 0.5, True)").success
     assert not step("Step('', 1, False, True)").success
     assert step("Step('', 0.5, True, info={'success': True})").success
     assert not step("Step('', 1, True, info={'unsafe': True})").success
     assert step("Step('a\\ud800')").text == "a?"
-    assert len(step("Step('a' * 10**7)").text) == worker.MAX_CHARACTERS
+    assert len(step("Step('a' * 10**7)").text) == answers.MAX_CHARACTERS
     heavy = "{'jax', 'gymnax', 'flax', 'transformers', 'numpy'} & set(sys.modules)"
     assert step(f"Step(str({heavy}))").text == "set()"
     asks = "consult.complete('judge', [{'role': 'user', 'content': 'hi'}])"
     assert step(f"Step({asks})").text == "judge here"
 
-    # No action can have caused a death between two steps.
     scratch = step("Step(os.environ['TMPDIR'])").text
     assert os.path.isdir(scratch)
     os.kill(pid := int(step("Step(str(os.getpid()))").text), signal.SIGKILL)
     assert gone(pid)
-    assert isinstance(fault := ask({0: "Step('')"})[0], Fault)
-    assert fault.kind == "infrastructure"
+    assert ask({0: "Step('')"})[0].kind == "crash"
     assert not os.path.exists(scratch)
+
+    # Workers outlive their server, and a new one forks the next.
+    os.kill(pid := int(step("Step(str(os.getppid()))").text), signal.SIGKILL)
+    assert gone(pid)
+    assert ask({0: "os._exit(1)"})[0].kind == "crash"
+    assert step("Step('again')").text == "again"
+
+
+def test_worker_imports_are_done_once_and_a_wrong_one_is_named():
+  with started(python_envs.Returning, [{}], imports=["colorsys"]) as (ask, _):
+    assert ask({0: "Step(str('colorsys' in sys.modules))"})[0].text == "True"
+  with pytest.raises(UsageError, match=r"'no_such'.*worker_imports"):
+    started(python_envs.Returning, [{}], imports=["no_such"]).__enter__()
+
+
+def test_async_episodes_share_processes_and_each_gets_its_own_judgement(monkeypatch):
+  monkeypatch.setattr(consult, "answer", lambda x: x.conversation.asked[0])
+  with started(python_envs.AsyncMeeting, [{"count": 50}] * 100) as (ask, _):
+    texts = [x.text.split() for x in ask({i: str(i) for i in range(100)}).values()]
+  assert [said for _, said in texts] == [str(i) for i in range(100)]
+  assert len({pid for pid, _ in texts}) == 2
+  assert all(gone(pid) for pid, _ in texts)
+
+
+def test_tasks_with_async_tools_share_processes():
+  options, call = {"tools": "python_envs:lookup"}, '{"name": "lookup", "arguments": %s}'
+  with started(Tasks, [{"prompt": "?"}] * 6, options=options) as (ask, _):
+    found = ask({i: call % f'{{"word": "w{i}"}}' for i in range(6)})
+  words, _, pids = zip(*(x.text.split() for x in found.values()), strict=True)
+  assert (words, len({*pids})) == (tuple(f"w{i}" for i in range(6)), 2)
+  assert not Tasks(tools="python_envs:lookup,envs.my_tools:add_days").shares_process
+
+
+def test_large_messages_in_both_directions_do_not_block_a_shared_worker():
+  options = {"instructions": "x" * 500_000, "tools": "python_envs:lookup"}
+  with started(Tasks, [{"prompt": "y" * 400_000}] * 12, options=options) as (_, first):
+    assert {len(x.text) for x in first.values()} == {900_002}
+
+
+def test_a_shared_worker_cancels_a_hang_and_is_lost_when_it_is_blocked(tmp_path):
+  kinds = "hang", "block", "fine", "fine"  # Even slots share one process, odd another.
+  tasks = [{"do": x, "closed": str(tmp_path / str(i))} for i, x in enumerate(kinds)]
+  with started(python_envs.AsyncActing, tasks, step_timeout=2) as (ask, _):
+    ask(dict.fromkeys(range(4), "left"))
+    hang, block, fine, beside = ask(dict.fromkeys(range(4), "up")).values()
+    assert (hang.kind, fine.success) == ("timeout", True)
+    assert block.kind == beside.kind == "lost"
+    ask({i: Reset(tasks[i], 0) for i in (1, 3)}, losses=2)
+    ask(dict.fromkeys((1, 3), "left"))
+    block, beside = ask(dict.fromkeys((1, 3), "up")).values()
+    assert (block.kind, beside.success) == ("timeout", True)
+  assert sorted(x.name for x in tmp_path.iterdir()) == ["0", "2", "3"]
 
 
 _SCRIPT = """
 import os, sys
 from arl_jax.hosted import HostedEnv, Step
-from arl_jax.hosted.worker import Reset
-from arl_jax.hosted.workers import Recipe, Workers
+from arl_jax.hosted.messages import Reset
+from arl_jax.hosted.recipe import Recipe
+from arl_jax.hosted.workers import Slot, Workers
 from arl_jax._utils import imports
 
 def name():
@@ -131,10 +196,10 @@ class Mine(HostedEnv):
       pass
 
 recipe = Recipe(Mine, {"function": "__main__:name"})
-workers = Workers(recipe, constrained=False, step_timeout=600, reset_timeout=600)
-workers.send({0: Reset({}, 0)})
-print(workers.gather([0])[0].text, flush=True)
-workers.send({0: "go"})
+workers = Workers([recipe], constrained=False, step_timeout=600, reset_timeout=600)
+workers.send(slot := Slot(0, 0), Reset({}, 0))
+print(workers.gather([slot])[slot].text, flush=True)
+workers.send(slot, "go")
 os.kill(os.getpid(), 9)
 """
 

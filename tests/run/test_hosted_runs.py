@@ -1,7 +1,6 @@
 """Whole runs on hosted environments."""
 
 import contextlib
-import dataclasses
 import gc
 import json
 import os
@@ -15,6 +14,8 @@ import pytest
 
 import arl_jax
 from arl_jax import UsageError
+from arl_jax.hosted.source import Source
+from arl_jax.hosted.taskset import TaskSet
 from arl_jax.run import build, cli
 from arl_jax.run.setup import resolving
 from arl_jax.run.training.jitted_step import JittedStep
@@ -91,12 +92,14 @@ def test_eval_plays_each_held_out_task_once_and_play_shows_one(straight, capsys)
 def test_running_ahead_bounds_staleness_and_corrects_for_it(straight, tmp_path):
   arl_jax.train(config(tmp_path, rollout__ahead=2, train__steps=6))
   lines = commands.metrics(tmp_path)
-  assert [x["staleness"] for x in lines] == [0, 1, 2, 2, 2, 2]
-  assert lines[0] == commands.metrics(straight[0])[0]
+  assert [x["staleness"] for x in lines] == [0, 1, 2, 0, 1, 2]
+  assert lines[0] == pytest.approx(commands.metrics(straight[0])[0], abs=1e-5)
   assert tasks_played(tmp_path) == tasks_played(straight[0])[:6]
-  assert abs(lines[0]["importance_weight"] - 1) < 1e-6
-  assert all(abs(x["importance_weight"] - 1) > 1e-5 for x in lines[2:])
-  assert all(x["logprob_gap"] is None for x in lines[1:])
+  for line in lines:
+    assert (abs(line["importance_weight"] - 1) > 1e-5) == bool(line["staleness"])
+    assert (
+      line["logprob_gap"] is None if line["staleness"] else line["logprob_gap"] < 1e-5
+    )
   record = json.loads((tmp_path / "episodes/000006.jsonl").read_text().splitlines()[0])
   assert max(record["contexts"][0]["version"]) == 3
   ahead = arl_jax.build(config(rollout__ahead=1, algo__correction="auto"))
@@ -178,11 +181,11 @@ def test_a_test_task_that_occurs_in_training_is_reported(tmp_path):
   assert built.play.env.tasks.train[1]["answer"] == "007"
   assert "1 of the held-out tasks also occur in training" in built.notes()[0]
   # Held out anew, a task that a run was trained on is still a leak.
-  tasks = built.play.env.tasks
-  other = dataclasses.replace(tasks._config, path=tmp_path / "c.csv")
+  (source,) = built.play.env.tasks.sources
+  other = source.config._replace(path=tmp_path / "c.csv")
   (tmp_path / "c.csv").write_text("Q,A\nThree?,3\n")
-  later = type(tasks)(built.play.env.env, other)
-  assert (later.leaked(), later.leaked(tasks._config)) == ([], ["Two and two?"])
+  later = TaskSet([Source(source.plain, source.recipe, other)])
+  assert (later.leaked(), later.leaked({"": source.config})) == ([], ["Two and two?"])
 
 
 @pytest.mark.parametrize(
@@ -190,7 +193,9 @@ def test_a_test_task_that_occurs_in_training_is_reported(tmp_path):
   [
     ({"seeds": 2}, "only a compiled environment takes seeds"),
     ({"perturb__noise": 0.1}, "only a compiled environment takes the perturb"),
-    ({"rollout__workers": 3}, "Raise --rollout.workers"),
+    ({"env__name": "guess", "rollout__schedule": "eager"}, "only a hosted"),
+    ({"curriculum__revisit": 0.5}, "needs --curriculum.adaptive"),
+    ({"curriculum__adaptive": True, "curriculum__rate": 0.5}, "Leave them out"),
     ({"rollout__ahead": 1, "algo__name": "dapo"}, "cannot run ahead"),
     ({"algo__replay_groups": 2}, "--rollout.context"),
     ({"env__name": "guess", "rollout__ahead": 1}, "guess-v0 is compiled"),

@@ -1,11 +1,16 @@
 """Two real processes of two CPU devices each, joined over loopback."""
 
+import json
+import re
+import shutil
 import signal
 import socket
 
 import commands
 import numpy as np
 import pytest
+
+from arl_jax.data import order
 
 STEPS = 12
 RUN = [
@@ -19,13 +24,15 @@ RUN = [
 ]
 
 
-def pair(*arguments, devices=2):
+def pair(*arguments, devices=2, before=""):
   with socket.socket() as probe:
     probe.bind(("127.0.0.1", 0))
     address = f"127.0.0.1:{probe.getsockname()[1]}"
   hosts = [f"--hosts.coordinator={address}", "--hosts.count=2"]
   return [
-    commands.start(*arguments, *hosts, f"--hosts.index={i}", devices=devices)
+    commands.start(
+      *arguments, *hosts, f"--hosts.index={i}", devices=devices, before=before
+    )
     for i in (0, 1)
   ]
 
@@ -97,3 +104,47 @@ def test_two_processes_each_run_their_own_rows_environments(tmp_path, axis):
   first, second = ({*x.read_text().split()} for x in tmp_path.glob("two.*"))
   assert min(len(first), len(second)) >= 24
   assert not first & second
+
+
+# Notes each exchange between the hosts, and when each one's turns begin and end.
+_WATCHED = """
+from jax.experimental import multihost_utils
+from arl_jax.rollout.playing import Playing
+import jax
+
+def watch(owner, name, before, after=""):
+  inner = getattr(owner, name)
+  def watched(*x, **y):
+    print(before, flush=True)
+    result = inner(*x, **y)
+    print(after, flush=True)
+    return result
+  setattr(owner, name, watched)
+
+watch(multihost_utils, "process_allgather", "EXCHANGE")
+watch(Playing, "take", "BEGIN", "END")
+"""
+
+
+@pytest.mark.slow(first=True)
+def test_two_processes_exchange_nothing_while_they_play(tmp_path):
+  """Host 1's tasks wait for a last turn on host 0, which lockstep would forbid."""
+  first, _, *others = order.shuffled(commands.task_seed(0), 8, 0, 4)
+  gates = {str(x): f"{first}.2" for x in {*range(8)} - {first, others[0]}}
+  run = [
+    *("train", "--config=hosted_guess", "--env.name=python_envs:Gated"),
+    f"--env.options={json.dumps({'folder': str(tmp_path), 'gates': gates})}",
+    *("--model.width=16", "--model.layers=1", "--mesh.fsdp=2", "--train.steps=4"),
+    *("--rollout.groups=4", "--rollout.group_size=2", f"--workdir={tmp_path / 'run'}"),
+  ]
+  for more in [], ["--rollout.schedule=eager", "--rollout.ahead=2"]:
+    for process in pair(*run, *more, devices=1, before=_WATCHED):
+      output = commands.finish(process)
+      turns = re.findall("(?s)BEGIN(.*?)END", output)
+      assert len(turns) == 4 and "EXCHANGE" in output
+      assert not any("EXCHANGE" in x for x in turns)
+    lines = commands.metrics(tmp_path / "run")
+    assert [(x["episodes"], x["turns"], x["faults/timeout"]) for x in lines] == [
+      (8, 2, 0)
+    ] * 4
+    shutil.rmtree(tmp_path / "run")

@@ -185,3 +185,21 @@ def test_repeats_and_spread_of_a_batch_worked_by_hand():
   got = jax.jit(lambda t: summary.means(summary.sums(t, ())))(t)
   assert got["repeated"] == pytest.approx(3 / 13)
   assert got["return_spread"] == pytest.approx((0.5 + 0) / 2)
+
+
+@pytest.mark.parametrize(
+  ("flags", "idle", "fix"),
+  [
+    ({}, 1.2, None),
+    ({}, 1.4, "35% of the time is spent waiting for environments. With --rollout.sch"),
+    ({"rollout__schedule": "eager"}, 2, "--rollout.ahead=2"),
+    (
+      {"rollout__schedule": "eager", "rollout__workers": 8},
+      2,
+      "Raise --rollout.workers",
+    ),
+  ],
+)
+def test_waiting_for_a_third_of_the_time_names_the_flag_that_helps(flags, idle, fix):
+  lines = [x | {"step_seconds": 4.0, "idle_seconds": idle} for x in run({}, 20)]
+  assert [fix in x.message for x in scan(lines, **flags)] == [True] * bool(fix)

@@ -88,6 +88,12 @@ def describe(result: Result) -> str:
     f"{result['success']:.3f}, 95% interval {low:.3f} to {high:.3f}, return "
     f"{result['return']:.3f}, {count} episode{'s' * (count != 1)}{seeds}{how}."
   ]
+  for name in (x.removesuffix("/success_ci") for x in result if "/success_ci" in x):
+    (low, high), own = result[f"{name}/success_ci"], result[f"{name}/episodes"]
+    lines.append(
+      f"  {name}: success {result[f'{name}/success']:.3f}, 95% interval {low:.3f} to "
+      f"{high:.3f}, {own} episode{'s' * (own != 1)}."
+    )
   lists = {
     "Failures": {x: y for x, y in result["endings"].items() if y and x != "success"},
     "For each success": {x: y for x, y in result["per_success"].items() if y},

@@ -90,11 +90,6 @@ def figures(outcomes: Outcomes, members: Sequence[str]) -> dict[str, Any]:
     "success": float(won.mean()),
     "success_ci": list(intervals.of_success(won)),
     **{name: float(x.mean(dtype=float)) for name, x in amounts.items()},
-    **{
-      f"{name}/success": float(won[outcomes.member == i].mean())
-      for i, name in enumerate(members)
-      if i in outcomes.member
-    },
     "per_success": {
       name: float(amounts[x].sum() / won.sum()) if won.any() else None
       for name, x in _SPENT.items()
@@ -102,6 +97,14 @@ def figures(outcomes: Outcomes, members: Sequence[str]) -> dict[str, Any]:
     },
     "endings": {x: y / seeds if seeds > 1 else y for x, y in endings.items()},
   }
+  for i, name in enumerate(members):
+    if (mine := outcomes.member == i).any():
+      result[f"{name}/success"] = float(won[mine].mean())
+      result[f"{name}/return"] = float(amounts["return"][mine].mean(dtype=float))
+      result[f"{name}/episodes"] = int(mine.sum()) // seeds
+      if (mine == mine[:1, :, :1]).all():  # Each task has one member, in every seed.
+        own = won[:, mine[0, :, 0]]
+        result[f"{name}/success_ci"] = list(intervals.of_success(own))
   if repeats > 1:
     sizes = sorted({*(2**i for i in range(repeats.bit_length())), repeats})
     result["pass@k"] = {str(k): passes(won, k, 1) for k in sizes}

@@ -12,13 +12,13 @@ import numpy as np
 
 from arl_jax.config.root import Config
 from arl_jax.errors import UsageError
-from arl_jax.hosted import worker
-from arl_jax.hosted.worker import Fault
+from arl_jax.hosted import messages
+from arl_jax.hosted.messages import Fault
 from arl_jax.learn.hook_runner import Hooks
 from arl_jax.learn.state import TrainState
-from arl_jax.rollout import hosted
-from arl_jax.rollout.base import BatchSpec, Tasks
-from arl_jax.rollout.episode import Episode, Record
+from arl_jax.rollout import groups, hosted
+from arl_jax.rollout.base import BatchSpec, Snapshot, Tasks
+from arl_jax.rollout.episode import BLAMING, TOO_LONG, Endings, Episode
 from arl_jax.rollout.playing import Steering
 from arl_jax.run import build
 from arl_jax.run.replay import forcing
@@ -27,8 +27,8 @@ from arl_jax.sampling.policy import Policy
 from arl_jax.trajectory import Ending, Trajectory
 
 UNREPEATABLE = {
-  Ending.TIMEOUT: worker.TIMEOUT,
-  Ending.ENVIRONMENT_ERROR: worker.INFRASTRUCTURE,
+  Ending.TIMEOUT: messages.TIMEOUT,
+  Ending.ENVIRONMENT_ERROR: messages.INFRASTRUCTURE,
 }
 """Hosted endings that follow from no seed. A replay takes them as given."""
 
@@ -138,7 +138,7 @@ class _Scripted(Steering):
     action = self.given(place, turn) if turn < script.turns else []
     # A row that is full has lost the forced end of its last action.
     as_scripted = action and episode.reply[: len(action)] == action
-    return None if as_scripted else Fault(worker.INFRASTRUCTURE, "")
+    return None if as_scripted else Fault(messages.INFRASTRUCTURE, "")
 
 
 class HostedReplay(hosted.HostedRollout):
@@ -148,8 +148,8 @@ class HostedReplay(hosted.HostedRollout):
     policy, weights = forcing.stand_in(parts.loader.policy)
     batch, self._scripted = _apart(config).rollout, _Scripted(policy)
     windowing = build.windowing(config)
-    super().__init__(policy, parts.setup.env, batch, windowing, None, self._scripted)
-    self.rollout, self._weights = self, self.engine.weights(weights, 0)
+    super().__init__(policy, parts.setup.env, batch, windowing, steering=self._scripted)
+    self.rollout, self._snapshot = self, Snapshot(weights, {}, 0)
 
   def play(self, scripts: Sequence[Script]) -> Played:
     """Plays up to `rollout.group_size` episodes."""
@@ -160,14 +160,20 @@ class HostedReplay(hosted.HostedRollout):
     seeds = np.zeros((self.config.groups, 2), np.uint32)
     seeds[: len(scripts)] = [x.seed for x in scripts]
     keys = jax.random.wrap_key_data(jnp.asarray(seeds))
-    batch = self.finish(self._start(self._weights, chosen, BatchSpec(keys), 0))
-    return Played(batch.trajectory, range(len(scripts)), self._faults)
+    tasks: Any = np.array(chosen)[:, None], None, {}
+    trajectory = self(self._snapshot, Tasks(*tasks), BatchSpec(keys))
+    return Played(trajectory, range(len(scripts)), self._details)
 
   def _episode_keys(self, key: jax.Array, first: int) -> jax.Array:
     return key
 
-  def _count_faults(self, episodes: Sequence[Record]) -> dict[str, int]:
-    self._faults = [x.fault.detail if x.fault else "" for x in episodes]
+  def _endings(self) -> Endings:
+    """A stored environment error is given, so any other fault was blamed."""
+    return {**BLAMING, TOO_LONG: Ending.TOKEN_LIMIT}
+
+  def _count_faults(self, played: Sequence[groups.Played], step: int) -> dict[str, int]:
+    faults = (x.fault for part in played for x in part.episodes)
+    self._details = [x.detail if x else "" for x in faults]
     return {}
 
 

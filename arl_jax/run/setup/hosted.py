@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import json
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -14,19 +14,20 @@ import tqdm
 from arl_jax import sharding
 from arl_jax.config.agent import AgentConfig
 from arl_jax.config.root import Config
-from arl_jax.data import order
 from arl_jax.envs import registry
 from arl_jax.envs.base import MAX_TURNS
 from arl_jax.errors import UsageError
 from arl_jax.hosted import scripted
-from arl_jax.hosted.base import HostedEnv
+from arl_jax.hosted.base import HostedEnv, closing
+from arl_jax.hosted.recipe import Recipe
 from arl_jax.hosted.scripted import Played
+from arl_jax.hosted.source import Source
 from arl_jax.hosted.taskset import TaskSet
-from arl_jax.hosted.workers import Recipe
 from arl_jax.learn.dataset import Encoded
 from arl_jax.rollout.base import Rollout, Windowing
 from arl_jax.rollout.hosted import EnvBundle
 from arl_jax.rollout.window import Window
+from arl_jax.run.setup import sources
 from arl_jax.run.setup.base import EnvSetup, Examples, Shown
 from arl_jax.sampling.actions import ActionSpace
 from arl_jax.sampling.policy import Policy
@@ -39,49 +40,54 @@ _TASKS_FOR_WORDS = 2000
 
 
 class HostedSetup(EnvSetup):
-  """For a `HostedEnv`, which has a list of tasks."""
+  """For one `HostedEnv` or several, each with a list of tasks."""
 
   hosted = True
   env: EnvBundle
 
-  def __init__(self, config: Config, env: HostedEnv, wrappers: Any, training: bool):
-    if type(env.max_turns) is not int or not 1 <= env.max_turns <= MAX_TURNS:
-      raise UsageError(
-        f"max_turns must be from 1 to {MAX_TURNS:,}, not {env.max_turns!r}."
-      )
-    if config.vision.size and type(env).image is HostedEnv.image:
-      env.image()  # Which says that there is none.
-    recipe = Recipe(registry.resolve(config.env.name)[1], config.env.options, wrappers)
-    tasks = TaskSet(env, config.tasks)
-    bundle = EnvBundle(recipe.wrapped(env), recipe, tasks, config.reward)
-    super().__init__(config, bundle, training)
+  def __init__(
+    self, config: Config, made: Mapping[str, HostedEnv], wrappers: Any, training: bool
+  ):
+    """`made` has the environment of each source."""
+    found = []
+    for name, source in sources.configs(config).items():
+      env, factory = made[name], registry.resolve(source.env)[1]
+      if type(env.max_turns) is not int or not 1 <= env.max_turns <= MAX_TURNS:
+        raise UsageError(
+          f"max_turns must be from 1 to {MAX_TURNS:,}, not {env.max_turns!r}."
+        )
+      if config.vision.size and type(env).image is HostedEnv.image:
+        env.image()  # Which says that there is none.
+      workers = env.shares_process, env.worker_imports
+      recipe = Recipe(factory, source.options, wrappers, *workers)
+      found.append(Source(env, recipe, source, name))
+    super().__init__(config, EnvBundle(TaskSet(found), config.reward), training)
 
   def texts(self) -> Iterator[str]:
-    yield from self.env.env.texts()
-    for task in self.env.tasks.train[:_TASKS_FOR_WORDS]:
-      yield from (x for x in task.values() if isinstance(x, str))
+    for source in self.env.tasks.sources:
+      yield from source.env.texts()
+      for task in source.splits[0][:_TASKS_FOR_WORDS]:
+        yield from (x for x in task.values() if isinstance(x, str))
 
   def action_space(self, agent: AgentConfig, chat: Chat) -> ActionSpace:
     """Constrained to the legal commands if the environment lists any, and else free."""
-    if agent.commands == "constrained" and self.env.env.lists_commands:
+    lists = any(x.env.lists_commands for x in self.env.tasks.sources)
+    if agent.commands == "constrained" and lists:
       return TrieActions(agent, chat, self.config.rollout.choices)
     return ActionSpace(dataclasses.replace(agent, commands="free"), chat, Grammar({}))
 
   def demonstrations(self, count: int, held_out: int) -> Examples:
     """Only the episodes that the expert wins. Each task comes once before any twice."""
 
-    def won(tasks: Sequence[Any], count: int) -> list[Played]:
-      chosen = tqdm.tqdm(
-        order.shuffled((0,), len(tasks), 0, count), leave=False, disable=None
+    def won(count: int, test: bool) -> list[Played]:
+      drawn = tqdm.tqdm(
+        self._drawn(0, count, test), total=count, leave=False, disable=None
       )
-      with contextlib.closing(self.env.env) as env:
-        played = [
-          scripted.play(env, tasks[x], seed=seed) for seed, x in enumerate(chosen)
-        ]
+      played = [scripted.play(*x, seed=seed) for seed, x in enumerate(drawn)]
       return [x for x in played if x.success]
 
-    train = won(self.env.tasks.train, count)
-    test = won(self.env.tasks.test, held_out) if held_out else []
+    with self._closing():
+      train, test = won(count, False), won(held_out, True) if held_out else []
     texts = (
       [x.first, json.dumps(x.tools), *x.said, *(y.text for y in x.steps)] for x in train
     )
@@ -89,7 +95,7 @@ class HostedSetup(EnvSetup):
     return Examples(train, test, (y for x in texts for y in x), encode)
 
   def show(self, player: str, ask: Callable[[str], str]) -> Iterator[Shown]:
-    env, tasks, test = self.env.env, self.env.tasks.test, self.config.eval
+    test = self.config.eval
     rng = random.Random(test.seed)
 
     def person(text: str) -> str:
@@ -105,9 +111,9 @@ class HostedSetup(EnvSetup):
       return rng.choice(legal)
 
     act = {"person": person, "expert": None, "random": at_random}[player]
-    with contextlib.closing(env):
-      for place in order.shuffled((test.seed,), len(tasks), 0, test.episodes):
-        played = scripted.play(env, tasks[place], act, rng.getrandbits(31))
+    with self._closing():
+      for env, task in self._drawn(test.seed, test.episodes, True):
+        played = scripted.play(env, task, act, rng.getrandbits(31))
         seen = [played.first, *(step.text for step in played.steps)]
         ending = "Success" if played.success else "No success"
         yield Shown(seen, played.said, ending, played.reward)
@@ -125,9 +131,23 @@ class HostedSetup(EnvSetup):
     return {
       "tasks": "held out",
       "commands": "constrained" if isinstance(policy.actions, TrieActions) else "free",
-      "leaked_tasks": len(self.env.tasks.leaked(stored.tasks)),
+      "leaked_tasks": len(self.env.tasks.leaked(sources.configs(stored))),
       "won": "".join(map(str, won)),
     }
+
+  def _drawn(
+    self, seed: int, count: int, test: bool
+  ) -> Iterator[tuple[HostedEnv, Any]]:
+    tasks = self.env.tasks
+    for index in tasks.draw((seed,), 0, count, test):
+      source, task = tasks.find(index, test)
+      yield tasks.sources[source].env, task
+
+  def _closing(self) -> contextlib.ExitStack:
+    stack = contextlib.ExitStack()
+    for source in self.env.tasks.sources:
+      stack.enter_context(closing(source.env))
+    return stack
 
 
 def _encoded(config: Config, policy: Policy, played: Sequence[Played]) -> list[Encoded]:

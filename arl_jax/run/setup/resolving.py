@@ -32,6 +32,7 @@ def resolve(config: Config) -> Config:
       values[name] = os.path.abspath(path)
   values["env.options"] = _with_whole_paths(config.env.options)
   values["env.name"] = registry.resolve(config.env.name)[0]
+  values["tasks.sources"] = {x: _source(y) for x, y in config.tasks.sources.items()}
   return configs.unflatten(values)
 
 
@@ -45,6 +46,18 @@ def for_step(config: Config) -> Config:
     algo = dataclasses.replace(algo, correction="token" if off_policy else "none")
   train = dataclasses.replace(config.train, microbatch_tokens=tokens)
   return dataclasses.replace(config, algo=algo, train=train)
+
+
+def _source(entries: dict[str, Any]) -> dict[str, Any]:
+  entries = dict(entries)
+  for name in entries.keys() & {"path", "test_path"}:
+    if os.path.exists(path := os.path.expanduser(entries[name])):
+      entries[name] = os.path.abspath(path)
+  if "options" in entries:
+    entries["options"] = _with_whole_paths(entries["options"])
+  if "env" in entries:
+    entries["env"] = registry.resolve(entries["env"])[0]
+  return entries
 
 
 def _with_whole_paths(options: dict[str, Any]) -> dict[str, Any]:

@@ -39,10 +39,8 @@ def in_loading(state: TrainState) -> int:
   )
 
 
-def for_cache(
-  ahead: int, loader: ModelLoader, others: Iterable[ModelLoader]
-) -> int | None:
-  """The bytes that an accelerator has for one batch's KV cache; `None` on a CPU.
+def for_cache(loader: ModelLoader, others: Iterable[ModelLoader]) -> int | None:
+  """The bytes that an accelerator has for the KV cache; `None` on a CPU.
 
   It is worked out from shapes, and not measured, so that a resumed run gets the same.
   """
@@ -59,9 +57,7 @@ def for_cache(
   )
   state = sum(jax.tree.leaves(held)) + cast * on_device([x.abstract for x in others])
   copy = cast * on_device(model) if policy.gathers else sizes.of(policy).weight_bytes
-  # Batches that run ahead stay during the update, and leave half of the room to that,
-  # or to an evaluation.
-  return int((_USABLE * total - state) / (2 * (ahead + 1) if ahead else 1) - copy)
+  return int(_USABLE * total - state - copy)
 
 
 def check(what: str, each: int, arrays: Any) -> None:

@@ -6,6 +6,8 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
+from arl_jax._utils import interrupts
+
 
 @contextlib.contextmanager
 def deferred() -> Iterator[list[int]]:
@@ -13,8 +15,7 @@ def deferred() -> Iterator[list[int]]:
 
   A second Ctrl-C acts at once. Outside the main thread, no signal is deferred.
   """
-  received: list[int] = []
-  before: dict[int, Any] = {}
+  received, before = interrupts.received, dict[int, Any]()
 
   def note(number: int, _: object) -> None:
     received.append(number)
@@ -29,5 +30,6 @@ def deferred() -> Iterator[list[int]]:
   finally:
     for restored, handler in before.items():
       signal.signal(restored, handler)
-  if received:
-    signal.raise_signal(received[0])
+    first, received[:] = received[:1], []
+  if first:
+    signal.raise_signal(*first)

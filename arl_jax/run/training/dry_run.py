@@ -29,7 +29,6 @@ def describe(config: Config) -> str:
   """`memory` as a table."""
   needs = memory(config)
   *state, in_step, engine, in_loading = needs.values()
-  in_step += engine * bool(config.rollout.ahead)  # Later batches stay in play.
   needs["total, at the peak"] = sum(state) + max(in_step, engine, in_loading)
   lines = [f"  {use:<34}{size / 2**30:8.2f} GiB" for use, size in needs.items()]
   platform = jax.default_backend()

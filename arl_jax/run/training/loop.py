@@ -11,6 +11,7 @@ from collections.abc import Iterable
 import jax
 import numpy as np
 
+from arl_jax._utils.interrupts import StoppedError
 from arl_jax.config.methods import METHODS
 from arl_jax.config.root import Config
 from arl_jax.errors import UsageError
@@ -35,7 +36,8 @@ _RANKING_STEPS = 10
 def train(config: Config) -> TrainState:
   """Trains up to `config.train.steps` in `config.workdir`, resuming any run there.
 
-  On Ctrl-C or SIGTERM it finishes the step, saves, and then raises the signal again.
+  On Ctrl-C or SIGTERM it finishes the step, saves, and then raises the signal again. A
+  hosted rollout is not finished, and a resume plays it again.
 
   Returns:
     The last state. With many seeds, each of its arrays has a first axis of seeds.
@@ -66,8 +68,9 @@ def _train(config: Config, folder: RunFolder) -> TrainState:
     folder.check_unused()
   logged = stored is not None and bool(metrics.read(folder, 1))
   if resumes or logged:
-    # The replay buffer's shape depends on `rollout.choices`.
+    # The replay buffer and the list of late groups are in the checkpoint.
     fixed = ["rollout.choices"] * bool(config.algo.replay_groups)
+    fixed += ["rollout.schedule"] * bool(config.rollout.ahead)
     folder.check_same(config, tuple(x for x in folders.MAY_CHANGE if x not in fixed))
   saved = folder.local / folders.MODEL
   trainer, parts = build.assemble(config, saved if resumes else None)
@@ -151,6 +154,8 @@ def _run(
     started = time.perf_counter()
     try:
       inputs, host_metrics = jitted.feed(state)
+    except StoppedError:
+      continue
     except UsageError:
       if step and checkpoints.latest != step:
         save()
@@ -168,7 +173,8 @@ def _run(
       line["update_seconds"] = time.perf_counter() - updating
     step = line["step"]
     if scheduled and step % config.eval.every == 0:
-      line |= scheduled.measure(state)
+      with contextlib.suppress(StoppedError):
+        line |= scheduled.measure(state)
     recent.append(line)
     if reporter:
       reporter.step(line, sample)
@@ -186,7 +192,10 @@ def _score(config: Config, lines: Iterable[metrics.Line]) -> float:
   name = metrics.headline(config)
   values = [
     # Success on easy tasks must not outrank what a curriculum reaches later.
-    line[name] + (line["difficulty"] if config.curriculum.adaptive else 0)
+    line[name]
+    + (
+      line.get("solved_tasks", line["difficulty"]) if config.curriculum.adaptive else 0
+    )
     for line in lines
     if line.get(name) is not None
   ]

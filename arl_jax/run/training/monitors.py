@@ -18,6 +18,7 @@ _WINDOW = 10  # Steps.
 _SOLVED = 0.8  # From this success rate on, low entropy and equal returns are normal.
 _SIGNIFICANT = 3.0  # Standard errors, for a change to be more than noise.
 _COLLAPSED = 0.1  # As a fraction of the highest value so far.
+_NOTICEABLE = 0.1  # Seconds of waiting in a step.
 # The `logprob_gap` that rounding alone can explain, for each compute dtype.
 _ROUNDING = {"float32": 1e-4, "bfloat16": 0.03, "auto": 0.03}
 # Gains in these rewards come from winning and from valid actions, not reward hacking.
@@ -248,6 +249,23 @@ def _logprob_gap(run: _History) -> str:
   return f"logprob_gap {seen}: sampler and trainer disagree beyond rounding. {fix}"
 
 
+def _waiting(run: _History) -> str:
+  idle, rollout = run.now["idle_seconds"], run.config.rollout
+  if not idle >= max(run.now["step_seconds"] / 3, _NOTICEABLE):
+    return ""
+  if rollout.schedule == "ordered":
+    fix = "With --rollout.schedule=eager no episode waits for another's environment."
+  elif rollout.workers:
+    fix = "Raise --rollout.workers, or --rollout.ahead in a new run."
+  else:
+    fix = (
+      f"In a new run, --rollout.ahead={rollout.ahead + 2} lets more episodes go on "
+      "while the slowest are awaited."
+    )
+  share = idle / run.now["step_seconds"]
+  return f"{share:.0%} of the time is spent waiting for environments. {fix}"
+
+
 # Each check, with the number of windows in a row for which it must return a message.
 _CHECKS: dict[str, tuple[Callable[[_History], str], int]] = {
   "reward_hacking": (_reward_hacking, 3),
@@ -258,4 +276,5 @@ _CHECKS: dict[str, tuple[Callable[[_History], str], int]] = {
   "truncations": (_truncations, 1),
   "invalid_actions": (_invalid_actions, 3),
   "logprob_gap": (_logprob_gap, 1),
+  "waiting": (_waiting, 1),
 }

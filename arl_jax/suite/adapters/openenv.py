@@ -8,7 +8,13 @@ from typing import Any
 
 from arl_jax._utils import imports
 from arl_jax._utils.strings import truncate_middle
-from arl_jax.errors import InfrastructureError, UsageError, check_at_least, unknown
+from arl_jax.errors import (
+  ActionError,
+  InfrastructureError,
+  UsageError,
+  check_at_least,
+  unknown,
+)
 from arl_jax.hosted.base import Step, Task
 from arl_jax.suite.adapters import shared
 
@@ -133,7 +139,7 @@ class OpenEnv(shared.Seeded):
       fault = self._fault(f"{type(error).__name__}: {error}")
       closing = getattr(error, "sent", None) or getattr(error, "rcvd", None)
       if kind == "step" and closing and closing.code == CloseCode.MESSAGE_TOO_BIG:
-        raise ValueError(str(fault)) from None  # The action caused it.
+        raise ActionError(str(fault)) from None
       raise fault from None
 
   def _refused(self, error: Mapping[str, Any]) -> Step:

@@ -80,6 +80,9 @@ class Code(HostedEnv):
   def held_out(self, task: Task) -> bool | None:
     return task["held_out"]
 
+  def prompt_of(self, task: Task) -> str:
+    return task["prompt"].strip()
+
   def reset(self, task: Task, seed: int) -> str:
     self._task, self._turn = task, 0
     count = min(self.visible, len(task["tests"]) - 1)

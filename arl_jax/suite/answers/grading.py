@@ -1,7 +1,6 @@
 """Finds the grader that an option names, and applies it to a task."""
 
 import inspect
-import math
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 from arl_jax import graders, sandbox
 from arl_jax._utils import imports
 from arl_jax.errors import UsageError, unknown
-from arl_jax.hosted.base import Task
+from arl_jax.hosted.base import Task, checked_reward
 
 _CODE_BLOCK = re.compile(r"^```.*\n((?s:.*?))(?:^```|\Z)", re.MULTILINE)
 
@@ -25,7 +24,7 @@ class Grader:
   def __init__(
     self, grader: str | Callable[..., float], options: Mapping[str, Any]
   ) -> None:
-    name = getattr(grader, "__name__", grader)
+    self._name = name = getattr(grader, "__name__", grader)
     self.built_in = grader if isinstance(grader, str) and ":" not in grader else ""
     if self.built_in:
       grader = _built_in(self.built_in)
@@ -52,11 +51,7 @@ class Grader:
     value = self._function(*given, **named)
     if value is None:  # As from `match and match[0] == answer`.
       return 0.0
-    if hasattr(value, "__float__") and math.isfinite(value):
-      return float(value)
-    raise ValueError(
-      f"The grader returned {value!r:.40}. Make it return a finite number or a bool."
-    )
+    return checked_reward(f"The grader {self._name}", value)
 
   def _arguments(self, response: str, task: Task) -> tuple[list[Any], dict[str, Any]]:
     given = [response, task.get("answer")]

@@ -122,6 +122,9 @@ class Sql(HostedEnv):
   def texts(self) -> Iterable[str]:
     return (_RULES, _HINT)
 
+  def prompt_of(self, task: Task) -> str:
+    return task["prompt"].strip()
+
   def reset(self, task: Task, seed: int) -> str:
     self.close()
     try:

@@ -50,6 +50,15 @@ class Tasks(HostedEnv):
     self._grader = Grader(grader, grader_options or {})
     self._instructions, self._labelled = instructions, labelled
     self._task: Task = {}
+    if tools:
+      self.worker_imports = [*self.worker_imports, "pydantic.main", "jsonschema"]
+
+  @property
+  def shares_process(self) -> bool:
+    return self._toolbox.is_async
+
+  def prompt_of(self, task: Task) -> str:
+    return f"{self._instructions}\n\n{task['prompt']}".strip()
 
   def load(self, path: str, columns: Mapping[str, str]) -> Sequence[Task]:
     tasks = super().load(path, columns)
@@ -73,7 +82,7 @@ class Tasks(HostedEnv):
   def reset(self, task: Task, seed: int) -> str:
     self._task, self._turn = task, 0
     self.tools()  # Starts the MCP servers now, outside the step timeout.
-    return f"{self._instructions}\n\n{task['prompt']}".strip()
+    return self.prompt_of(task)
 
   def tools(self) -> Sequence[Mapping[str, Any]]:
     return self._toolbox.schemas()

@@ -30,6 +30,9 @@ class FunctionCalls(HostedEnv):
   def load(self, path: str, columns: Mapping[str, str]) -> Sequence[Task]:
     return bfcl.load(path, columns, self._answers)
 
+  def prompt_of(self, task: Task) -> str:
+    return task["prompt"].strip()
+
   def reset(self, task: Task, seed: int) -> str:
     self._task = task
     return f"Make all the tool calls for this request in one reply.\n\n{task['prompt']}"

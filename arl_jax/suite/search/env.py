@@ -78,6 +78,9 @@ class WikiSearch(HostedEnv):
   def texts(self) -> Iterable[str]:
     return (_RULES, _HINT)
 
+  def prompt_of(self, task: Task) -> str:
+    return task["prompt"].strip()
+
   def reset(self, task: Task, seed: int) -> str:
     if task["index"] not in self._indexes:
       self._indexes[task["index"]] = Index(task["index"])
