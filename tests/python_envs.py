@@ -234,5 +234,5 @@ async def lookup(word: str) -> str:
 
 
 def strict_grader(response, answer):
-  """Raises on a reply of an odd length."""
-  return int("1" + "x" * (len(response) % 2))
+  """Raises on about every other reply."""
+  return int("1" + "x" * (sum(response.encode()) % 2))

@@ -5,6 +5,7 @@ async form, and episodes that share the loop can share its clients.
 """
 
 import asyncio
+import concurrent.futures
 import functools
 import inspect
 import os
@@ -28,6 +29,8 @@ class _Loop:
 
   def __init__(self) -> None:
     self.loop = asyncio.new_event_loop()
+    # By default a few calls of `to_thread` would make all other episodes time out.
+    self.loop.set_default_executor(concurrent.futures.ThreadPoolExecutor(2**16))
     self.tasks: dict[int, Any] = {}
     self._blocked, self._due = 0.0, self.loop.time()
     self.loop.call_soon(self._beat)
@@ -70,6 +73,8 @@ def wait(value: T | Awaitable[T]) -> T:
     return value
   running, thread = _running(), threading.get_ident()
   if thread == running.thread.ident:
+    if inspect.iscoroutine(value):
+      value.close()
     raise NestedError(
       "Async code cannot call plain code that waits for an async tool. Call it as in "
       "`await asyncio.to_thread(toolbox.run, action)`."

@@ -174,6 +174,11 @@ def _check_hosted(config: Config, training: bool) -> None:
       "curriculum.target and rate adapt a compiled environment's difficulty. Leave "
       "them out, and see --curriculum.solved_after."
     )
+  if training and curriculum.adaptive and config.algo.rounds > 1:
+    raise UsageError(
+      "algo.rounds replaces solved groups before curriculum.adaptive sees them. Use "
+      "--algo.rounds=1."
+    )
   if not curriculum.adaptive:
     for name in _changed(curriculum, CurriculumConfig(), ["solved_after", "revisit"]):
       raise UsageError(f"curriculum.{name} needs --curriculum.adaptive. Set that too.")

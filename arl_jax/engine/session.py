@@ -50,6 +50,10 @@ class Session:
     self._weights, self._pool = weights, None
     for scheduler in self.schedulers:
       scheduler.clear()
+      for sequence in (x for x in scheduler.sequences if weights and x.vectors):
+        places, pixels = [*sequence.vectors], [x.pixels for x in sequence.parts]
+        seen = self._engine.see(self._weights, np.concatenate(pixels)[places])
+        sequence.vectors = dict(zip(places, seen, strict=True))
 
   def emptiest(self) -> int:
     """The data shard with the fewest sequences."""

@@ -22,7 +22,7 @@ from arl_jax.hosted.messages import (
 MAX_CHARACTERS = 1_000_000
 """A longer message is truncated in the middle."""
 
-_OUTSIDE = InfrastructureError, ConnectionError, socket.gaierror
+_OUTSIDE = InfrastructureError, ConnectionError, socket.gaierror, MemoryError
 _EXHAUSTED = errno.ENOSPC, errno.EDQUOT, errno.EMFILE, errno.ENFILE, errno.ENOMEM
 
 

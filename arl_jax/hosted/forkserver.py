@@ -16,6 +16,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Sequence
 from multiprocessing import reduction
@@ -57,7 +58,7 @@ class ForkServer:
         start_new_session=True,
         env=os.environ | _VARIABLES,
       )
-    self._line = Connection(ours.detach())
+    self._line, self._pids = Connection(ours.detach()), set[int]()
     modules = [name for x in recipes for name in x.modules()]
     self._line.send(([*sys.path, os.getcwd()], modules, pickled, constrained))
     if error := self._line.recv():
@@ -70,27 +71,32 @@ class ForkServer:
     reduction.send_handle(self._line, line.fileno(), self._process.pid)
     if isinstance(pid := self._line.recv(), OSError):
       raise pid
+    self._pids.add(pid)
     return pid
 
-  def end(self, pid: int, seconds: float) -> None:
-    """Gives a worker so long to exit, and then kills its process group."""
+  def end(self, pid: int, seconds: float) -> int | None:
+    """Gives a worker so long to exit, and kills its group. Returns its exit code."""
+    self._pids.remove(pid)
     try:
       self._line.send(("end", pid, seconds))
-      self._line.recv()
+      return self._line.recv()
     except (EOFError, OSError):
       _kill(pid)
+      return None
 
   def close(self) -> None:
     """Ends all workers, each within `SECONDS_TO_CLOSE`."""
     self._line.close()
-    self._process.wait()
+    if self._process.wait():
+      for pid in self._pids:
+        _kill(pid)
 
 
 def main(descriptor: int) -> None:
   """The server. It returns when its line is closed, and so does a finished worker."""
   # A scheduler signals every process, and this one must stay to clean up.
   handlers = [signal.signal(number, signal.SIG_IGN) for number in _STOPS]
-  line, scratch = Connection(descriptor), dict[int, str]()
+  line, scratch, trainer = Connection(descriptor), dict[int, str](), os.getppid()
   with contextlib.suppress(EOFError, ConnectionError):
     sys.path[:], modules, recipes, constrained = line.recv()
     line.send(_import(modules))
@@ -98,8 +104,7 @@ def main(descriptor: int) -> None:
     while True:
       command, first, second = line.recv()
       if command == "end":
-        _end(first, scratch.pop(first), time.monotonic() + second)
-        line.send(None)
+        line.send(_end(first, scratch.pop(first), time.monotonic() + second))
         continue
       with Connection(reduction.recv_handle(line)) as theirs:
         try:
@@ -110,6 +115,7 @@ def main(descriptor: int) -> None:
         if not pid:
           line.close()
           _become_worker(theirs, folder, handlers)
+          threading.Thread(target=_end_with, args=(trainer,), daemon=True).start()
           worker.serve(theirs, recipes[first], constrained, second)
           return
       scratch[pid] = folder
@@ -137,17 +143,29 @@ def _become_worker(line: Connection, folder: str, handlers: Sequence[Any]) -> No
   # A killed worker cannot remove its temporary files, so they are all in one folder.
   os.environ["TMPDIR"] = tempfile.tempdir = folder
   faulthandler.enable()
+  if random := sys.modules.get("numpy.random"):  # Or all workers would draw alike.
+    random.seed()
 
 
-def _end(pid: int, folder: str, deadline: float) -> None:
-  while not (ended := os.waitpid(pid, os.WNOHANG)[0]) and time.monotonic() < deadline:
+def _end_with(trainer: int) -> None:
+  """Ends a hung worker and its children, if the server has died with the trainer."""
+  with contextlib.suppress(ProcessLookupError, PermissionError):
+    while True:
+      time.sleep(2)
+      os.kill(trainer, 0)
+  time.sleep(SECONDS_TO_CLOSE)
+  _kill(0)
+
+
+def _end(pid: int, folder: str, deadline: float) -> int:
+  while not (ended := os.waitpid(pid, os.WNOHANG))[0] and time.monotonic() < deadline:
     time.sleep(0.005)
-  if not ended:
+  if not ended[0]:
     os.kill(pid, signal.SIGKILL)  # It may not lead a group yet.
   _kill(pid)
-  if not ended:
-    os.waitpid(pid, 0)
+  ended = ended if ended[0] else os.waitpid(pid, 0)
   shutil.rmtree(folder, ignore_errors=True)
+  return os.waitstatus_to_exitcode(ended[1])
 
 
 def _kill(group: int) -> None:

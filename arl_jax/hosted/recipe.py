@@ -1,5 +1,6 @@
 """How a worker makes its environment."""
 
+import copy
 import functools
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -38,7 +39,7 @@ class Recipe(NamedTuple):
 
 def _make(recipe: Recipe, defined: Mapping[str, Any]) -> HostedEnv:
   vars(sys.modules["__main__"]).update(defined)
-  return recipe.wrapped(recipe.factory(**recipe.options))
+  return recipe.wrapped(recipe.factory(**copy.deepcopy(recipe.options)))
 
 
 def _strings(value: Any) -> Iterator[str]:

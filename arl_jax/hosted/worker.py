@@ -120,6 +120,7 @@ def serve(line: Connection, recipe: bytes, constrained: bool, shared: bool) -> N
           threads[slot] = _Threaded(functools.partial(send, slot), make, constrained)
         threads[slot].put(message)
   for each in threads.values():
+    event_loop.cancel(each.thread)
     each.put(None)
   for each in threads.values():
     each.thread.join()

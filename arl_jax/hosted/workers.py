@@ -21,6 +21,7 @@ from arl_jax.hosted.messages import Answer, Cancel, Consulted, Fault, Question, 
 from arl_jax.hosted.recipe import Recipe
 
 _SECONDS_TO_CANCEL = 5
+_PAUSE = 2  # A longer time in which no one listened does not count towards a timeout.
 _SPLIT = 16  # The episodes of a shared worker that was lost start again in so many.
 
 
@@ -68,12 +69,14 @@ class Workers:
     step_timeout: float,
     reset_timeout: float,
     shared_processes: int = 0,
+    stride: int = 1,
   ):
     """`constrained` says whether to ask for the legal commands.
 
     The slots of a recipe that shares processes use so many; with 0, each has its own.
+    This host has one in `stride` of the slots.
     """
-    self._recipes, self._constrained = recipes, constrained
+    self._recipes, self._constrained, self._stride = recipes, constrained, stride
     self._timeouts, self._shared = (step_timeout, reset_timeout), shared_processes
     self._servers: list[ForkServer] = []
     self._processes: dict[tuple[int, ...], _Process] = {}
@@ -81,7 +84,7 @@ class Workers:
     self._requests: dict[Slot, _Request] = {}
     self._answers: dict[Slot, Answer] = {}
     self._selector = selectors.DefaultSelector()
-    self.waited = 0.0
+    self.waited, self._listened = 0.0, time.monotonic()
     weakref.finalize(self, _close, self._processes, self._servers)
 
   def send(self, slot: Slot, message: Reset | str, losses: int = 0) -> None:
@@ -114,8 +117,6 @@ class Workers:
 
   def close(self) -> None:
     """Closes the environments and stops the processes. `send` restarts them."""
-    for process in {self._homes[x] for x in self._requests if x in self._homes}:
-      self._end(process, 0)
     for process in self._processes.values():
       self._selector.unregister(process.line)
     _close(self._processes, self._servers)
@@ -126,7 +127,7 @@ class Workers:
     count = self._shared * (self._recipes[slot.recipe].shares_process and losses < 2)
     key: tuple[int, ...] = slot
     if count:
-      number, own = divmod(slot.number, count)
+      number, own = divmod(slot.number // self._stride, count)
       key = slot.recipe, own, losses and 1 + number % _SPLIT
     if (old := self._homes.pop(slot, None)) and old.key != key:
       old.slots.remove(slot)
@@ -157,14 +158,17 @@ class Workers:
     try:
       process.line.send((slot, message))
     except OSError:
-      self._lose(process, "Its process ended.")
+      self._lose(process, innocent=True)
 
   def _listen(self, seconds: float) -> None:
     """Reads all messages, and enforces timeouts. An answer counts even if it's late."""
     started = time.monotonic()
     left = min((x.deadline - started for x in self._requests.values()), default=0)
-    events = self._selector.select(min(left, seconds))
-    self.waited += time.monotonic() - started
+    events = self._selector.select(seconds := max(min(left, seconds), 0))
+    self.waited += (now := time.monotonic()) - started
+    if (pause := now - self._listened - seconds) > _PAUSE:  # As in a suspended job.
+      self._excuse(self._requests, pause)
+    self._listened = now
     while events:
       for key, _ in events:
         self._read(key.data)
@@ -178,22 +182,25 @@ class Workers:
     try:
       slot, pickled = process.line.recv()
     except (EOFError, OSError):
-      self._lose(process, "Its process ended.")
+      self._lose(process)
       return
     if not isinstance(message := pickle.loads(pickled), Question):
       self._answer(slot, message)
       return
+    started = time.monotonic()
     self._write(process, None, _consulted(message))
-    # The time that it waited for this process is not the environment's.
-    for request in filter(None, map(self._requests.get, process.slots)):
-      request.deadline = time.monotonic() + request.timeout
+    self._excuse(process.slots, time.monotonic() - started)
+
+  def _excuse(self, slots: Iterable[Slot], seconds: float) -> None:
+    for x in filter(None, map(self._requests.get, slots)):
+      x.deadline = min(x.deadline + seconds, time.monotonic() + x.timeout)
 
   def _expire(self, slot: Slot, request: _Request, process: _Process) -> None:
     if not process.shared:
       self._answer(slot, Fault.late(request.timeout))
       self._end(process, 0)
     elif request.cancelled:
-      self._lose(process, "Its worker was blocked.")
+      self._lose(process, detail="Its worker was blocked.")
     else:
       request.cancelled = True
       request.deadline = time.monotonic() + min(request.timeout, _SECONDS_TO_CANCEL)
@@ -205,19 +212,21 @@ class Workers:
       answer = answer._replace(kind=messages.INFRASTRUCTURE)  # No action caused it.
     self._answers[slot] = answer
 
-  def _lose(self, process: _Process, detail: str) -> None:
+  def _lose(self, process: _Process, innocent: bool = False, detail: str = "") -> None:
+    """`innocent` says that no action can have been the cause."""
+    code = self._end(process, 0 if detail else 0.1)
+    detail = detail or f"Its process ended, with exit code {code}."
     for slot in process.slots & self._requests.keys():
-      unclear = process.shared or self._requests[slot].resets
+      unclear = innocent or process.shared or self._requests[slot].resets
       self._answer(slot, Fault(messages.LOST if unclear else messages.CRASH, detail))
-    self._end(process, 0)
 
-  def _end(self, process: _Process, seconds: float) -> None:
+  def _end(self, process: _Process, seconds: float) -> int | None:
     self._selector.unregister(process.line)
     del self._processes[process.key]
     for slot in process.slots:
       del self._homes[slot]
     process.line.close()
-    process.server.end(process.pid, seconds)
+    return process.server.end(process.pid, seconds)
 
 
 def _consulted(question: Question) -> Consulted:

@@ -103,6 +103,17 @@ class HostedTrainer(RLTrainer):
       notes.append(
         "Warning: rollout.cohorts has no effect under rollout.schedule=eager."
       )
+    sharing = any(x.recipe.shares_process for x in self.play.env.tasks.sources)
+    if sharing and config.processes:
+      notes.append(
+        f"Async episodes share {config.processes} processes, and so their global "
+        "variables. --rollout.processes=0 gives each episode its own."
+      )
+    elif not sharing and config.processes not in (0, type(config)().processes):
+      notes.append(
+        "Warning: rollout.processes has no effect, since a step or a tool is not "
+        "async. --rollout.workers limits the processes."
+      )
     return notes
 
   def rollout_bytes(self) -> int:

@@ -11,12 +11,12 @@ from arl_jax.hosted import messages
 from arl_jax.hosted.messages import Fault
 from arl_jax.hosted.taskset import TaskSet
 from arl_jax.rollout.episode import FAULTS, TOO_LONG
-from arl_jax.rollout.groups import Played
+from arl_jax.rollout.groups import Group, Played
 
 _UNPLAYED = messages.INFRASTRUCTURE, TOO_LONG
 _BUGS = *_UNPLAYED, messages.EXCEPTION, messages.CRASH, messages.TIMEOUT
 _NEARLY_ALL, _BATCHES = 0.9, 3  # Faults in that share of so many batches stop a run.
-_MOST_SHOWN = 100
+_MOST_SHOWN = 20  # Of the different messages from one line of code.
 _QUOTED = re.compile(r"'.*'|\".*\"")
 _TO_BLAME = (
   "If the agent's bad replies cause this, --rollout.on_error=fail trains on such "
@@ -30,44 +30,56 @@ class FaultLog:
   def __init__(self, tasks: TaskSet, on_error: str, training: bool):
     self._tasks, self._skips, self._training = tasks, on_error == "skip", training
     self._stopping = _BUGS if training and self._skips else _UNPLAYED
-    self._shown: set[tuple[str, ...]] = set()
-    self._streak, self._proven = 0, False
+    self._shown: dict[tuple[str, str], set[str]] = collections.defaultdict(set)
+    self._streaks, self._proven = collections.Counter[int](), False
 
   def see(self, played: Sequence[Played], step: int) -> dict[str, int]:
     """The batch's faults by kind, and the restarts of its episodes."""
     episodes = [(x, part.group) for part in played for x in part.episodes]
     faulty = [(x.fault, x.action, group) for x, group in episodes if x.fault]
     counts = collections.Counter(x.kind for x, *_ in faulty)
-    alike = collections.Counter(_signature(x) for x, *_ in faulty)
+    alike = collections.Counter(_signature(x)[0] for x, *_ in faulty)
     self._proven |= self._training and step > 0  # By the steps before a resume.
     self._proven |= sum(counts[x] for x in _UNPLAYED) < len(episodes)
     if not self._proven:
       raise UsageError(f"No episode of a batch could be played. {faulty[0][0].detail}")
     for fault, action, group in faulty:
-      if (key := _signature(fault)) not in self._shown and len(
-        self._shown
-      ) < _MOST_SHOWN:
-        self._shown.add(key)
-        where = self._tasks.sources[group.source].where(group.task)
-        after = "" if action is None else f", after the action {action[-200:]!r}"
-        logging.warning(
-          "%d of %d episodes (%.0f%%) ended in this fault, which faults/%s counts. One "
-          "played %s%s.\n%s",
-          *(alike[key], len(episodes), 100 * alike[key] / len(episodes), fault.kind),
-          *(where, after, self._explained(fault)),
-        )
-    stopping = [x for x, *_ in faulty if x.kind in self._stopping]
-    self._streak = (self._streak + 1) * (len(stopping) >= _NEARLY_ALL * len(episodes))
-    if self._streak >= _BATCHES:
-      commonest = max(stopping, key=lambda x: alike[_signature(x)])
-      raise UsageError(
-        f"Nearly every episode of {_BATCHES} batches in a row ended in a fault, most "
-        f"often this one.\n{commonest.detail}\nFix its cause. "
-        + _TO_BLAME
-        * (commonest.kind not in _UNPLAYED)
-      )
+      self._show(fault, action, group, alike[_signature(fault)[0]], len(episodes))
+    for source, count in collections.Counter(x.source for _, x in episodes).items():
+      bugs = [
+        x for x, _, y in faulty if y.source == source and x.kind in self._stopping
+      ]
+      going_on = len(bugs) >= _NEARLY_ALL * count
+      self._streaks[source] = (self._streaks[source] + count) * going_on
+      if self._streaks[source] >= _BATCHES * len(episodes):
+        raise self._bug(source, max(bugs, key=lambda x: alike[_signature(x)[0]]))
     restarts = sum(x.restarts for x, _ in episodes)
     return {kind: counts[kind] for kind in FAULTS} | {"restarted": restarts}
+
+  def _show(
+    self, fault: Fault, action: str | None, group: Group, count: int, total: int
+  ) -> None:
+    place, message = _signature(fault)
+    if message in (shown := self._shown[place]) or len(shown) == _MOST_SHOWN:
+      return
+    shown.add(message)
+    source, task = self._tasks.find(group.task_seed[0], group.task_seed[1] > 1)
+    after = "" if action is None else f", after the action {action[-200:]!r}"
+    last = "\nFurther ones from there are only counted." * (len(shown) == _MOST_SHOWN)
+    logging.warning(
+      "%d of %d episodes (%.0f%%) ended in a fault like this, which faults/%s counts. "
+      "One played %s%s.\n%s",
+      *(count, total, 100 * count / total, fault.kind),
+      *(self._tasks.sources[source].where(task), after, self._explained(fault) + last),
+    )
+
+  def _bug(self, source: int, fault: Fault) -> UsageError:
+    name = self._tasks.sources[source].name
+    which = f"the source {name}" if name else f"{_BATCHES} batches in a row"
+    return UsageError(
+      f"Nearly every episode of {which} ended in a fault, most often this one.\n"
+      f"{fault.detail}\nFix its cause. {_TO_BLAME * (fault.kind not in _UNPLAYED)}"
+    )
 
   def _explained(self, fault: Fault) -> str:
     if fault.kind == messages.EXCEPTION and self._skips:
@@ -75,9 +87,9 @@ class FaultLog:
     return fault.detail
 
 
-def _signature(fault: Fault) -> tuple[str, ...]:
+def _signature(fault: Fault) -> tuple[tuple[str, str], str]:
   """Where an exception was raised, and its message without the quoted values."""
-  lines = fault.detail.splitlines() or [""]
-  frames = [i for i, x in enumerate(lines) if x.startswith('  File "')] or [0]
-  message = next((x for x in lines[frames[-1] :] if not x.startswith(" ")), "")
-  return fault.kind, lines[frames[-1]], _QUOTED.sub("", message)
+  lines = fault.detail.splitlines()
+  last = max((i for i, x in enumerate(lines) if x.startswith('  File "')), default=0)
+  message = next((x for x in lines[last:] if not x.startswith(" ")), "")
+  return (fault.kind, lines[last] if last else ""), _QUOTED.sub("", message)

@@ -112,6 +112,7 @@ class HostedRollout(Rollout):
       step_timeout=config.step_timeout,
       reset_timeout=config.reset_timeout,
       shared_processes=config.processes,
+      stride=1 if self.engine.placement.alone else jax.process_count(),
     )
     self.in_play: set[int] = set()
     self._playing = self._new_playing()

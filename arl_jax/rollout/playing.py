@@ -48,12 +48,12 @@ class Steering:
 
 @dataclasses.dataclass
 class _Live:
-  """An episode in play. `losses` has the turn of each time that it lost its worker."""
+  """An episode in play. For each lost worker, `losses` has a crash's turn or None."""
 
   group: Group
   episode: Episode | None = None
   sequence: Sequence | None = None
-  losses: list[int] = dataclasses.field(default_factory=list)
+  losses: list[int | None] = dataclasses.field(default_factory=list)
 
 
 class Playing:
@@ -170,10 +170,10 @@ class Playing:
     live = self._live[place]
     if isinstance(answer, Fault) and answer.kind in (messages.LOST, messages.CRASH):
       turn = len(live.episode.turns) if live.episode else -1
-      if answer.kind == messages.LOST or turn not in live.losses:
+      if (lost := answer.kind == messages.LOST) or turn not in live.losses:
         if len(live.losses) < _MOST_RESTARTS:
           self._close(live)
-          live.episode, live.losses = None, [*live.losses, turn]
+          live.episode, live.losses = None, [*live.losses, None if lost else turn]
           self._reset(place)
           return
         answer = answer._replace(kind=messages.INFRASTRUCTURE)

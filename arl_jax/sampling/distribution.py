@@ -114,7 +114,7 @@ def _score(logits: jax.Array, column: jax.Array) -> tuple[Any, Any]:
   weights = jnp.exp(shifted := logits - top[:, None])
   log_total = jnp.log(total := weights.sum(-1))
   entropy = log_total - jnp.sum(weights * shifted, -1) / total
-  log_prob = _pick(logits, column) - top - log_total
+  log_prob = _pick(shifted, column) - log_total
   return (log_prob, entropy), (shifted, column, log_total, entropy)
 
 

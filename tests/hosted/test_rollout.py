@@ -113,7 +113,7 @@ def test_each_fault_has_its_ending_and_earlier_rewards_are_kept(acting):
     "wordy": Ending.ENVIRONMENT_ERROR,
   }
   assert t.episodes.turns[::2].tolist() == [2, 7, 2, 2, 2, 2, 0, 0]
-  assert faults == dict.fromkeys(faults, 2) | {"infrastructure": 4}
+  assert faults == dict.fromkeys(faults, 2) | {"infrastructure": 4, "action": 0}
   decode, contexts = built.policy.actions.chat.vocabulary.decode, Shape.of(t).contexts
   for i in [*of("hang"), *of("die")]:
     said = decode(agents.contexts(t)[i * contexts]).split("assistant\n")[1]

@@ -108,9 +108,9 @@ def test_a_grader_that_takes_the_task_needs_no_answer(tmp_path):
 
 
 @pytest.mark.parametrize("value", ["1", math.nan])
-def test_what_is_not_a_reward_is_a_failure_that_is_trained_on(value):
+def test_what_is_not_a_reward_is_refused(value):
   assert play(Tasks(grader=lambda response, answer: None), TASK).reward == 0
-  with pytest.raises(ValueError, match="finite number"):
+  with pytest.raises(UsageError, match=f"gave the reward {value!r}"):
     play(Tasks(grader=lambda response, answer: value), TASK)
 
 

@@ -1,11 +1,13 @@
 """Real worker processes: concurrency, faults, and what is left behind."""
 
+import asyncio
 import contextlib
 import os
 import pathlib
 import signal
 import subprocess
 import sys
+import threading
 import time
 
 import pytest
@@ -13,6 +15,7 @@ import python_envs
 import resources
 
 from arl_jax import UsageError, consult
+from arl_jax._utils import event_loop
 from arl_jax.hosted import answers
 from arl_jax.hosted.messages import Reset, Seen
 from arl_jax.hosted.recipe import Recipe
@@ -119,7 +122,8 @@ def test_what_a_step_returns_is_checked_and_completed(monkeypatch):
     assert os.path.isdir(scratch)
     os.kill(pid := int(step("Step(str(os.getpid()))").text), signal.SIGKILL)
     assert gone(pid)
-    assert ask({0: "Step('')"})[0].kind == "crash"
+    assert ask({0: "Step('')"})[0].kind == "lost"  # It never got the action.
+    assert step("os._exit(7)") == ("crash", "Its process ended, with exit code 7.")
     assert not os.path.exists(scratch)
 
     # Workers outlive their server, and a new one forks the next.
@@ -143,6 +147,36 @@ def test_async_episodes_share_processes_and_each_gets_its_own_judgement(monkeypa
   assert [said for _, said in texts] == [str(i) for i in range(100)]
   assert len({pid for pid, _ in texts}) == 2
   assert all(gone(pid) for pid, _ in texts)
+
+
+def test_forked_workers_draw_different_random_numbers():
+  with started(python_envs.Returning, [{}] * 2, imports=["numpy.random"]) as (ask, _):
+    draw = "Step(str(sys.modules['numpy.random'].rand()))"
+    assert len({x.text for x in ask(dict.fromkeys(range(2), draw)).values()}) == 2
+
+
+def test_blocking_calls_in_threads_do_not_queue():
+  everyone = threading.Barrier(100)
+
+  async def meet():
+    return await asyncio.gather(
+      *(asyncio.to_thread(everyone.wait, 60) for _ in range(100))
+    )
+
+  assert sorted(event_loop.wait(meet())) == [*range(100)]
+
+
+def test_episodes_in_the_middle_of_a_step_are_closed(tmp_path):
+  recipe, slot = Recipe(python_envs.AsyncActing, {}, (), True), Slot(0, 0)
+  timeouts = {"step_timeout": 600, "reset_timeout": 600}
+  workers = Workers([recipe], constrained=False, shared_processes=1, **timeouts)
+  for request in Reset({"do": "hang", "closed": str(tmp_path / "closed")}, 0), "left":
+    workers.send(slot, request)
+    workers.gather([slot])
+  workers.send(slot, "up")
+  assert workers.arrived(0.5) == {}
+  workers.close()
+  assert (tmp_path / "closed").exists()
 
 
 def test_tasks_with_async_tools_share_processes():

@@ -149,10 +149,10 @@ def test_j6_a_task_that_is_too_long_is_named_by_its_line_and_skipped(tmp_path):
   file = task_file(tmp_path / "t.jsonl", prompts)
   built = arl_jax.build(config("tasks", rollout__context=200, **file))
   assert "skips 1 of the tasks" in (notes := built.notes()[0])
-  assert "Line 17 of" in notes and "--rollout.context" in notes
+  assert "t.jsonl, line 17" in notes and "--rollout.context" in notes
   drawn = built.play.env.tasks.draw((0,), 0, 78, False)
   assert sorted(drawn) == sorted([*{*range(40)} - {16}] * 2)
-  with pytest.raises(UsageError, match="No task can be played, such as Line 1 of"):
+  with pytest.raises(UsageError, match=r"No task can be played, such as .*line 1:"):
     arl_jax.build(config("tasks", rollout__context=8, **file)).notes()
 
 

@@ -172,12 +172,18 @@ def _run(
     if "rollout_seconds" in line:  # A compiled step is one program, with one time.
       line["update_seconds"] = time.perf_counter() - updating
     step = line["step"]
-    if scheduled and step % config.eval.every == 0:
-      with contextlib.suppress(StoppedError):
+    failure = None
+    try:
+      if scheduled and step % config.eval.every == 0:
         line |= scheduled.measure(state)
+    except UsageError as error:
+      failure = None if isinstance(error, StoppedError) else error
     recent.append(line)
     if reporter:
       reporter.step(line, sample)
+    if failure:
+      save()
+      raise failure
     if every and step % every == 0:
       save()
       gc.collect()  # Plotting and saving leave megabytes in reference cycles.

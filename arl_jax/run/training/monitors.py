@@ -255,6 +255,7 @@ def _waiting(run: _History) -> str:
     return ""
   if rollout.schedule == "ordered":
     fix = "With --rollout.schedule=eager no episode waits for another's environment."
+    fix += " That needs a new run." * bool(rollout.ahead)
   elif rollout.workers:
     fix = "Raise --rollout.workers, or --rollout.ahead in a new run."
   else:
