@@ -75,8 +75,10 @@ def test_two_processes_train_like_one_and_resume_after_one_is_killed(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("axis", ["fsdp", "tensor"])  # Alone, and as one engine.
-def test_two_processes_each_run_their_own_rows_environments(tmp_path, axis):
+@pytest.mark.parametrize(("axis", "ahead"), [("fsdp", 0), ("tensor", 1)])
+def test_two_processes_each_run_their_own_rows_environments(tmp_path, axis, ahead):
+  """Hosts that play alone get unequally far ahead, so only one engine runs ahead."""
+
   def run(name):
     return [
       "train",
@@ -87,7 +89,7 @@ def test_two_processes_each_run_their_own_rows_environments(tmp_path, axis):
       "--model.layers=1",
       "--rollout.groups=4",
       "--rollout.group_size=2",
-      "--rollout.ahead=1",
+      f"--rollout.ahead={ahead}",
       f"--mesh.{axis}=2",
       "--train.steps=6",
       f"--workdir={tmp_path / name}",
