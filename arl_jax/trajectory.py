@@ -96,6 +96,8 @@ class Tokens:
       `None` if the agent has neither.
     pixels: `[R, T, n]` uint8, each image's bytes, split in order over its
       positions; `None` if the agent sees none.
+    routes: `[R, T, layers, chosen]`, 1 plus each expert that the sampler sent the token
+      through, or 0 if it never read it; `None` for a dense model.
   """
 
   ids: jax.Array
@@ -107,6 +109,7 @@ class Tokens:
   version: jax.Array
   vector: jax.Array | None = None
   pixels: jax.Array | None = None
+  routes: jax.Array | None = None
 
   @property
   def sampled(self) -> jax.Array:
@@ -136,10 +139,12 @@ class Prefixes:
   Attributes:
     ids: `[P, L]` int32.
     length: `[P]` int32.
+    routes: `[P, L, layers, chosen]`, as in `Tokens`.
   """
 
   ids: jax.Array
   length: jax.Array
+  routes: jax.Array | None = None
 
 
 @jax.tree_util.register_dataclass

@@ -22,6 +22,7 @@ from arl_jax.engine.sequence import Request
 from arl_jax.engine.session import Session, utilization
 from arl_jax.learn.forward import PackedForward
 from arl_jax.rollout.base import BatchSpec
+from arl_jax.text.framing import Framing
 from arl_jax.trajectory import Prefixes
 from benchmarks import trainers, uneven, workloads
 
@@ -57,7 +58,7 @@ def _gaps() -> dict[str, dict[str, float]]:
   policy, engine = trainer.policy, trainer.play.engine
   weights, chat = trainer.init(jax.random.key(0)).weights, policy.actions.chat
   text = "\n\n".join(workloads.questions(str(trainers.QUESTIONS.value), 100))
-  ids, (spans,) = chat.encode([text], [[""]])
+  ids, (spans,) = Framing(chat).conversation([text], [[""]])
   for size in (256, 4096):
     half, session = (
       (size - _REPLY_TOKENS) // 2,

@@ -1,6 +1,7 @@
 """Compiles the `pod` workload for 8 GPUs, and prints the memory and the collectives.
 
   python -m benchmarks.pod --out=runs/pod
+  python -m benchmarks.pod --out=runs/pod --preset=qwen3_30b_a3b
 
 It runs nothing and reads no weights. So `--devices` may name a function that describes
 devices which the machine does not have, with `jax.experimental.topologies`.
@@ -29,15 +30,18 @@ from benchmarks import collectives, workloads
 _OUT = flags.DEFINE_string("out", None, "A folder for the programs.", required=True)
 _DEVICES = flags.DEFINE_string("devices", "", "A module:function that gives n devices.")
 _TENSOR = flags.DEFINE_integer("tensor", 1, "mesh.tensor; mesh.fsdp takes the rest.")
+_PRESET = flags.DEFINE_enum(
+  "preset", None, [*workloads.PRESETS], "A preset's model, batch and mesh instead."
+)
 _MEMORY = flags.DEFINE_float("gib", 59.3, "What JAX takes of a GPU: 75% of an H100.")
 
 _COUNT, _GROUPS, _CONTEXT, _SCALE = 8, 64, 16_384, 8
 
 
-def _as_gpus(stack: contextlib.ExitStack) -> None:
+def _as_gpus(stack: contextlib.ExitStack, count: int, tensor: int) -> None:
   """Makes the library choose as it would on those GPUs, without running its checks."""
-  devices = imports.load(_DEVICES.value)(_COUNT) if _DEVICES.value else jax.devices()
-  grid = np.reshape(devices[:_COUNT], (1, -1, _TENSOR.value))
+  devices = imports.load(_DEVICES.value)(count) if _DEVICES.value else jax.devices()
+  grid = np.reshape(devices[:count], (1, -1, tensor))
   mesh = jax.sharding.Mesh(grid, sharding.AXES, (jax.sharding.AxisType.Auto,) * 3)
   for name, value in {
     "jax.default_backend": "gpu",
@@ -50,14 +54,19 @@ def _as_gpus(stack: contextlib.ExitStack) -> None:
     stack.enter_context(mock.patch(name, return_value=value))
 
 
-def _config(out: pathlib.Path) -> arl_jax.Config:
-  (out / "config.json").write_text(json.dumps(workloads.QWEN3_4B))
+def _config(out: pathlib.Path, shapes: dict[str, Any]) -> arl_jax.Config:
+  (out / "config.json").write_text(json.dumps(shapes))
   model = {"name": str(out), "random_weights": True, "tokenizer": "builtin"}
   values = {f"model.{x}": y for x, y in model.items()} | {
     "model.dtype": "bfloat16",
-    "model.remat": True,
     "env.name": "benchmarks.uneven_envs:Agent",
     "env.options": {"task_words": _SCALE * workloads.TASK_TOKENS},
+  }
+  if _PRESET.value:
+    return arl_jax.load_config(_PRESET.value, values)
+  values |= {
+    "model.remat": True,
+    "mesh.tensor": _TENSOR.value,
     "agent.commands": "free",
     "agent.command_tokens": _SCALE * workloads.REPLY.most,
     "rollout.groups": _GROUPS,
@@ -84,8 +93,12 @@ def main(argv: list[str]) -> None:
     raise app.UsageError("Give only flags.")
   (out := pathlib.Path(_OUT.value).absolute()).mkdir(parents=True, exist_ok=True)
   with contextlib.ExitStack() as stack:
-    _as_gpus(stack)
-    trainer = arl_jax.build(config := _config(out))
+    shapes, count = workloads.PRESETS.get(
+      _PRESET.value or "", (workloads.QWEN3_4B, _COUNT)
+    )
+    config = _config(out, shapes)
+    _as_gpus(stack, count, config.mesh.tensor)
+    trainer = arl_jax.build(config)
     state, engine = trainer.layout.abstract, trainer.play.engine
     sizes, held = engine.sizes, memory.on_device(state)
     print(f"The pool holds {sizes.pages * sizes.page:,} tokens on each data shard.")
@@ -95,7 +108,8 @@ def main(argv: list[str]) -> None:
     tick = engine.tick.lower(*collectives.tick_inputs(engine, state.weights, blank))
     _report("tick", tick.compile(), out, held + engine.bytes)
 
-    batch = jax.eval_shape(lambda: trainer.play.blank(Shape(4096, _CONTEXT)))
+    shape = Shape(4096, config.rollout.context)
+    batch = jax.eval_shape(lambda: trainer.play.blank(shape))
     everywhere = jax.tree.broadcast(sharding.named(engine.policy.mesh), batch)
     batch = sharding.placed(batch, everywhere)
     update = JittedStep(trainer, config).step.lower(state, batch).compile()

@@ -97,7 +97,7 @@ def _framing(config: arl_jax.Config) -> tuple[int, int, int]:
   chat, framing = play.policy.actions.chat, Framing(play.policy.actions.chat, "", 99)
   prompt = framing.first(play.env.tasks.train[0]["prompt"], ())
   head = chat.vocabulary.encode_start(chat.head)
-  return len(head), len(prompt), len(framing.later("", (), False))
+  return len(head), len(prompt), len(framing.later("")[0])
 
 
 def config(name: str, groups: int, workdir: str) -> tuple[arl_jax.Config, int]:

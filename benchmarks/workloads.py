@@ -8,7 +8,7 @@ import itertools
 import json
 import math
 import random
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 @dataclasses.dataclass(frozen=True)
@@ -131,3 +131,36 @@ RANDOM_MODELS = {
 
 QWEN3_4B = _QWEN2 | dict(zip(_SIZES, (2560, 9728, 36, 32), strict=True))
 QWEN3_4B |= {"model_type": "qwen3", "num_key_value_heads": 8, "head_dim": 128}
+
+
+PRESETS: dict[str, tuple[dict[str, Any], int]] = {
+  "qwen3.5_4b": (
+    {
+      "model_type": "qwen3_5_text",
+      "vocab_size": 248320,
+      "hidden_size": 2560,
+      "intermediate_size": 9216,
+      "num_hidden_layers": 32,
+      "num_attention_heads": 16,
+      "tie_word_embeddings": True,
+    },
+    8,
+  ),
+  "qwen3_30b_a3b": (
+    {
+      "model_type": "qwen3_moe",
+      "vocab_size": 151936,
+      "hidden_size": 2048,
+      "intermediate_size": 6144,
+      "num_hidden_layers": 48,
+      "num_attention_heads": 32,
+      "head_dim": 128,
+      "num_experts": 128,
+      "num_experts_per_tok": 8,
+      "moe_intermediate_size": 768,
+      "norm_topk_prob": True,
+    },
+    16,
+  ),
+}
+"""The shapes of a preset's model, and the GPUs that it is for."""

@@ -236,3 +236,8 @@ async def lookup(word: str) -> str:
 def strict_grader(response, answer):
   """Raises on about every other reply."""
   return int("1" + "x" * (sum(response.encode()) % 2))
+
+
+def spell(word: str) -> str:
+  """Writes a word in capitals."""
+  return word.upper()

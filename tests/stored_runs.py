@@ -29,7 +29,11 @@ def write(workdir, settings, steps=2):
     for step in range(1, steps + 1):
       played = jax.device_get(play(jax.device_put(state, built.layout.shardings)))
       records = recording.as_records(
-        recording.first_group(played), step, chat, config.agent
+        recording.first_group(played),
+        step,
+        chat,
+        config.agent,
+        built.play.tool_episodes,
       )
       text = "".join(json.dumps(x) + "\n" for x in records)
       folder.write(f"{episodes.EPISODES}/{step:06}.jsonl", text.encode())

@@ -8,12 +8,13 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from arl_jax._utils.strings import as_message, common_prefix
-from arl_jax.data import order, records
+from arl_jax._utils.strings import common_prefix
+from arl_jax.data import chats, order, records
+from arl_jax.data.chats import Messages
 from arl_jax.data.records import Record
 from arl_jax.errors import UsageError, located
+from arl_jax.text.messages import Tools
 
-_Messages = list[tuple[str, str]]
 _TRUTH = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 
 
@@ -22,10 +23,11 @@ class Conversation(NamedTuple):
 
   Attributes:
     system: The system prompt, or empty.
-    asked: The user's messages.
+    asked: The user's messages, or the `Results` of tools.
     replies: The reply to each message, as one step, or as several steps on lines.
     first: The first reply that is trained on. Earlier replies are part of the prompt.
     labels: From 0 (bad) to 1 (good): one for all trained steps, or one for each.
+    tools: The schemas that the model is shown.
   """
 
   system: str
@@ -33,6 +35,7 @@ class Conversation(NamedTuple):
   replies: tuple[tuple[str, ...], ...]
   first: int = 0
   labels: tuple[float, ...] = (1.0,)
+  tools: Tools = ()
 
 
 class Example(NamedTuple):
@@ -59,7 +62,9 @@ def read(path: str, loss: str) -> list[Example]:
         found = [(good,), (bad._replace(labels=(0.0,)),)]
       else:
         found = [(_unpaired(record),)]
-    examples += [Example(where, conversations) for conversations in found]
+      tools = chats.tools(record)
+    for each in found:
+      examples.append(Example(where, tuple(x._replace(tools=tools) for x in each)))
   return examples
 
 
@@ -68,7 +73,7 @@ def prompts(path: str) -> list[str]:
   found = []
   for where, record in records.read(path):
     with located(where):
-      messages = _messages(_field(record, "prompt", "prompt"), "user")
+      messages = chats.messages(chats.field(record, "prompt", "prompt"), "user")
       if [role for role, _ in messages] != ["user"]:
         raise UsageError(
           "A prompt must be one message of the user. Give a system prompt in "
@@ -111,23 +116,25 @@ def _texts(conversation: Conversation) -> list[str]:
 
 def _demonstration(record: Record) -> Conversation:
   if "messages" in record:
-    return _conversation([], _messages(record["messages"], None))
+    return _conversation([], chats.messages(record["messages"], None))
   needs = "messages, or prompt and completion"
-  prompt, completion = (_field(record, x, needs) for x in ("prompt", "completion"))
-  return _conversation(_messages(prompt, "user"), _messages(completion, "assistant"))
+  prompt, completion = (chats.field(record, x, needs) for x in ("prompt", "completion"))
+  return _conversation(
+    chats.messages(prompt, "user"), chats.messages(completion, "assistant")
+  )
 
 
 def _pair(record: Record) -> tuple[Conversation, Conversation]:
   needs = "chosen and rejected, with or without a prompt"
-  sides = [_field(record, name, needs) for name in ("chosen", "rejected")]
+  sides = [chats.field(record, name, needs) for name in ("chosen", "rejected")]
   if "prompt" not in record and all(isinstance(side, str) for side in sides):
     # The prompt is what the two begin with, up to the last blank in that.
     start = re.findall(r"(?s).*\s|", common_prefix(sides))[0]
     sides = [side.removeprefix(start) for side in sides]
     record = record | ({"prompt": start} if start else {})
-  chosen, rejected = (_messages(side, "assistant") for side in sides)
+  chosen, rejected = (chats.messages(side, "assistant") for side in sides)
   if chosen[0][0] == "assistant":
-    prompt = _messages(_field(record, "prompt", needs), "user")
+    prompt = chats.messages(chats.field(record, "prompt", needs), "user")
   else:
     # Each is a whole conversation. A reply that they share is part of the prompt.
     prompt = common_prefix([chosen[:-1], rejected[:-1]])
@@ -136,7 +143,7 @@ def _pair(record: Record) -> tuple[Conversation, Conversation]:
 
 
 def _unpaired(record: Record) -> Conversation:
-  label = _label(_field(record, "label", "prompt, completion and label"))
+  label = _label(chats.field(record, "label", "prompt, completion and label"))
   if label not in (0, 1):
     raise UsageError(f"kto needs a label of true or false, not {label}.")
   return _demonstration(record)._replace(labels=(label,))
@@ -144,15 +151,15 @@ def _unpaired(record: Record) -> Conversation:
 
 def _stepwise(record: Record) -> Conversation:
   needs = "prompt, completions and labels, or messages and labels"
-  labels = _field(record, "labels", needs)
+  labels = chats.field(record, "labels", needs)
   if "messages" in record:
     conversation = _demonstration(record)
   else:
-    prompt, steps = (_field(record, x, needs) for x in ("prompt", "completions"))
+    prompt, steps = (chats.field(record, x, needs) for x in ("prompt", "completions"))
     if not isinstance(steps, list) or not steps:
       raise UsageError("completions must be a list of steps.")
-    steps = tuple(map(_text, steps))
-    conversation = _conversation(_messages(prompt, "user"), [("assistant", "")])
+    steps = tuple(map(chats.text, steps))
+    conversation = _conversation(chats.messages(prompt, "user"), [("assistant", "")])
     conversation = conversation._replace(replies=(*conversation.replies[:-1], steps))
   count = sum(map(len, conversation.replies[conversation.first :]))
   if not isinstance(labels, list) or len(labels) != count:
@@ -160,7 +167,7 @@ def _stepwise(record: Record) -> Conversation:
   return conversation._replace(labels=tuple(map(_label, labels)))
 
 
-def _conversation(prompt: _Messages, response: _Messages) -> Conversation:
+def _conversation(prompt: Messages, response: Messages) -> Conversation:
   messages, system = prompt + response, ""
   if messages[0][0] == "system":
     (_, system), *messages = messages
@@ -168,7 +175,7 @@ def _conversation(prompt: _Messages, response: _Messages) -> Conversation:
     if role != (expected := "assistant" if i % 2 else "user"):
       raise UsageError(
         f"A message has the role {role!r} where {expected!r} is expected. After any "
-        "system prompt, the user and the assistant take turns."
+        "system prompt, the user or tools take turns with the assistant."
       )
   first = sum(role == "assistant" for role, _ in prompt)
   replies = tuple((text,) for _, text in messages[1::2])
@@ -176,31 +183,6 @@ def _conversation(prompt: _Messages, response: _Messages) -> Conversation:
     raise UsageError("There is no reply of the assistant to learn from. Add one.")
   asked = tuple(text for _, text in messages[::2][: len(replies)])
   return Conversation(system, asked, replies, first)
-
-
-def _messages(value: Any, role_of_text: str | None) -> _Messages:
-  if isinstance(value, str) and role_of_text:
-    return [(role_of_text, _text(value))]
-  if not isinstance(value, list) or not value:
-    raise UsageError(f"Expected a list of messages, not {str(value)[:30]!r}.")
-  needs = "a role and content in each message"
-  return [
-    (_text(_field(x, "role", needs)).lower(), _text(_field(x, "content", needs)))
-    for x in map(records.fields, value)
-  ]
-
-
-def _field(record: Record, name: str, needs: str) -> Any:
-  if name not in record:
-    found = ", ".join(record)[:80] or "nothing"
-    raise UsageError(f"There is no {name!r}. This needs {needs}; it has {found}.")
-  return record[name]
-
-
-def _text(value: Any) -> str:
-  if not isinstance(value, str):
-    raise UsageError(f"Expected text in quotes, not {str(value)[:30]!r}.")
-  return as_message(value)
 
 
 def _label(value: Any) -> float:

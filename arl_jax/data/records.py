@@ -20,6 +20,10 @@ Located = Iterator[tuple[str, Record]]
 _BLANKS = re.compile(r"\s*")
 
 
+class _Number(str):
+  """A number, as it was written."""
+
+
 def read_text(path: str | pathlib.Path, most: int) -> str:
   """The text of a UTF-8 file of at most `most` bytes. A .gz file is decompressed."""
   file = pathlib.Path(path).expanduser()
@@ -46,7 +50,9 @@ def read(path: str) -> Located:
   """
   # Numbers stay as written, so that an answer such as 1.10 is still that text.
   decoder = json.JSONDecoder(
-    parse_int=str, parse_float=str, object_pairs_hook=lambda x: unique(x, key_of)
+    parse_int=_Number,
+    parse_float=_Number,
+    object_pairs_hook=lambda x: unique(x, key_of),
   )
   found = list(objects(read_text(path, MAX_BYTES), path, decoder))
   if not found:
@@ -58,6 +64,15 @@ def read(path: str) -> Located:
 def fields(value: Any) -> Record:
   """An object's entries, as `read` describes them."""
   return {key_of(key): x for key, x in _object(value).items() if x is not None}
+
+
+def with_numbers(value: Any) -> Any:
+  """A value from `read`, in which numbers are numbers again."""
+  if isinstance(value, dict):
+    return {key: with_numbers(x) for key, x in value.items()}
+  if isinstance(value, list):
+    return [*map(with_numbers, value)]
+  return json.loads(value) if isinstance(value, _Number) else value
 
 
 def key_of(name: str) -> str:

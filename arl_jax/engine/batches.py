@@ -33,7 +33,7 @@ def blank(policy: Policy, sizes: Sizes, shards: int, budget: int) -> Any:
   parts: Any = (
     np.zeros(slots, np.int32),
     embedded,
-    Ragged(ints(sizes.width), ints(), ints()),
+    Ragged(ints(sizes.width), ints(), ints(), None, ints(2) if sizes.states else None),
     Rows(ints() > 0, ints(), each(UNSTARTED), keys, ints(), ints() > 0, legal, given),
     *np.zeros((2, shards), np.int32),
   )
@@ -54,6 +54,8 @@ def fill(batch: Any, shard: int, plan: Plan, longest: int) -> None:
     slot += count
     ragged.table[row, : len(sequence.pages)] = sequence.pages
     ragged.start[row], ragged.new[row] = start, count
+    if states := sequence.states:
+      ragged.states[row] = states[0], states[0 if start < sequence.snapshot else -1]
     if not request or stop < min(len(sequence.ids), longest):
       continue
     rows.caught_up[row], rows.room[row] = True, sequence.limit - len(sequence.ids)

@@ -20,15 +20,17 @@ class _Tiles(NamedTuple):
 
   Attributes:
     row: `[tiles]` int32, that sequence.
-    pages: `[tiles]` int32, how many of its pages the tile sees; 0 if it is unused.
+    skipped, pages: `[tiles]` int32, the range of its pages that the tile sees.
     table: `[R, n]` int32, as in `Ragged`.
-    last: `[tiles, _TILE, 1]` int32, each query's position.
+    first, last: `[tiles, _TILE, 1]` int32, the positions that each query sees.
     queries: `[tiles, kv_heads, _TILE, head_dim]`.
   """
 
   row: Any
+  skipped: Any
   pages: Any
   table: Any
+  first: Any
   last: Any
   queries: Any
 
@@ -47,18 +49,20 @@ def _tiled(kernel: Any, queries: jax.Array, pool: jax.Array, ragged: Ragged) -> 
   pages = (last[:, -1] // page + 1) * (number < each[row])
   at = (jnp.cumsum(counts) - counts)[row, None] + place
   tiles = flat.take(at, 1, mode="clip").swapaxes(0, 1)
-  output = kernel(_Tiles(row, pages, ragged.table, last[..., None], tiles), pool)
+  first, last = ragged.first(last)[..., None], last[..., None]
+  skipped = jnp.minimum(first[:, 0, 0] // page, pages)
+  output = kernel(_Tiles(row, skipped, pages, ragged.table, first, last, tiles), pool)
   row, place = paged.spread(counts, size * group)
   tile = (jnp.cumsum(each) - each)[row] + place // _TILE
   output = output.at[tile, :, place % _TILE].get(mode="clip").swapaxes(0, 1)
   return attention.unfolded(output[None], heads)[0]
 
 
-def _add(so_far: Softmax, queries: Any, last: Any, number: Any, *page: Any) -> Softmax:
+def _add(so_far: Softmax, queries: Any, seen: Any, number: Any, *page: Any) -> Softmax:
   """Adds a sequence's page of this number, given as its keys and its values."""
   size = len(page[0])
   at = number * size + jax.lax.broadcasted_iota(jnp.int32, (1, size), 1)
-  return so_far.add(queries, page[0], page[1], at <= last)
+  return so_far.add(queries, page[0], page[1], (seen[0] <= at) & (at <= seen[1]))
 
 
 def _triton(interpret: bool, tiles: _Tiles, pool: jax.Array) -> jax.Array:
@@ -69,13 +73,16 @@ def _triton(interpret: bool, tiles: _Tiles, pool: jax.Array) -> jax.Array:
 
   def program(refs: _Tiles, pool: Any, output: Any) -> None:
     i, head = pl.program_id(0), pl.program_id(1)
-    row, queries, last = refs.row[i], refs.queries[i, head], refs.last[i]
+    row, queries = refs.row[i], refs.queries[i, head]
+    seen = refs.first[i], refs.last[i]
 
     def add(n: jax.Array, so_far: Softmax) -> Softmax:
       page = refs.table[row, n]
-      return _add(so_far, queries, last, n, pool[page, head, 0], pool[page, head, 1])
+      return _add(so_far, queries, seen, n, pool[page, head, 0], pool[page, head, 1])
 
-    total = jax.lax.fori_loop(0, refs.pages[i], add, Softmax.empty(queries))
+    total = jax.lax.fori_loop(
+      refs.skipped[i], refs.pages[i], add, Softmax.empty(queries)
+    )
     output[i, head] = total.result()[0].astype(output.dtype)
 
   return pl.pallas_call(
@@ -93,8 +100,9 @@ def _mosaic(interpret: bool, tiles: _Tiles, pool: jax.Array) -> jax.Array:
   from jax.experimental.pallas import tpu
 
   def program(*arguments: Any) -> None:
-    refs, (pool, output, buffers, arrived) = _Tiles(*arguments[:5]), arguments[5:]
-    i, last = pl.program_id(0), refs.last[...]
+    refs, (pool, output, buffers, arrived) = _Tiles(*arguments[:7]), arguments[7:]
+    i, seen = pl.program_id(0), (refs.first[...], refs.last[...])
+    start = refs.skipped[i]
     queries, count = [refs.queries[x] for x in range(pool.shape[1])], refs.pages[i]
 
     def copy(n: Any) -> Any:
@@ -106,13 +114,13 @@ def _mosaic(interpret: bool, tiles: _Tiles, pool: jax.Array) -> jax.Array:
       copy(n).wait()
       return [
         _add(
-          x, queries[head], last, n, buffers[n % 2, head, 0], buffers[n % 2, head, 1]
+          x, queries[head], seen, n, buffers[n % 2, head, 0], buffers[n % 2, head, 1]
         )
         for head, x in enumerate(so_far)
       ]
 
-    pl.when(count > 0)(lambda: copy(0).start())
-    totals = jax.lax.fori_loop(0, count, add, [*map(Softmax.empty, queries)])
+    pl.when(count > start)(lambda: copy(start).start())
+    totals = jax.lax.fori_loop(start, count, add, [*map(Softmax.empty, queries)])
     for head, total in enumerate(totals):
       output[head] = total.result()[0].astype(output.dtype)
 
@@ -120,9 +128,9 @@ def _mosaic(interpret: bool, tiles: _Tiles, pool: jax.Array) -> jax.Array:
     return pl.BlockSpec((None, *x.shape[1:]), lambda i, *_: (i, *[0] * (x.ndim - 1)))
 
   grid = tpu.PrefetchScalarGridSpec(
-    num_scalar_prefetch=3,
+    num_scalar_prefetch=4,
     grid=tiles.row.shape,
-    in_specs=[*map(tile_of, tiles[3:]), pl.BlockSpec(memory_space=pl.ANY)],
+    in_specs=[*map(tile_of, tiles[4:]), pl.BlockSpec(memory_space=pl.ANY)],
     out_specs=tile_of(tiles.queries),
     scratch_shapes=[
       tpu.VMEM((2, *pool.shape[1:]), pool.dtype),
@@ -152,7 +160,7 @@ def checked(backend: str, heads: int, kv_heads: int, head_dim: int) -> Paged:
   shapes = (128, heads, head_dim), (32, kv_heads, 2, 64, head_dim)
   queries, pool = (rng.normal(size=x).astype(jnp.bfloat16) for x in shapes)
   rows = rng.permutation(32).reshape(4, 8), [300, 0, 70, 0], [1, 90, 3, 0]
-  inputs = queries / 8, pool, Ragged(*map(jnp.int32, rows))
+  inputs = queries / 8, pool, Ragged(*map(jnp.int32, (*rows, 200)))
   want, fast = jax.jit(paged.portable)(*inputs)[:94], kernel(backend)
   works = fused.agrees(f"paged {backend}", lambda: jax.jit(fast)(*inputs)[:94], want)
   return fast if works else paged.portable

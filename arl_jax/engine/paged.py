@@ -22,11 +22,21 @@ class Ragged(NamedTuple):
     table: `[R, n]` int32, each sequence's pages.
     start: `[R]` int32, its tokens that were cached before the tick.
     new: `[R]` int32, its tokens in the tick. Rows with none come last.
+    window: The tokens that a query sees in this layer, if there is a limit.
+    states: `[R, 2]` int32, the recurrent state that each row reads, and that it writes.
   """
 
   table: jax.Array
   start: jax.Array
   new: jax.Array
+  window: Any = None
+  states: Any = None
+
+  def first(self, positions: jax.Array) -> jax.Array:
+    """The first position that a query at each of these sees."""
+    if self.window is None:
+      return 0 * positions
+    return (positions + 1 - self.window).clip(0)
 
   def spread(self, size: int) -> tuple[jax.Array, jax.Array, jax.Array]:
     """For each of so many slots: its row, its position, and whether it has a token."""
@@ -74,7 +84,7 @@ def portable(queries: jax.Array, pool: jax.Array, ragged: Ragged) -> jax.Array:
   def add_tokens(i: jax.Array, output: jax.Array) -> jax.Array:
     at = jax.lax.dynamic_slice_in_dim(order, i * together, together)
     seen = (position * short)[at, None]
-    attended = _attend(queries[at, None], pool, ragged.table[row[at]], seen)
+    attended = _attend(queries[at, None], pool, ragged, row[at], seen)
     return output.at[at].set(attended[:, 0])
 
   tiles = -(-ragged.new // tile) * (ragged.new > _SHORT)
@@ -84,8 +94,8 @@ def portable(queries: jax.Array, pool: jax.Array, ragged: Ragged) -> jax.Array:
   def add_tile(i: jax.Array, output: jax.Array) -> jax.Array:
     at = jnp.minimum(first[i] + jnp.arange(tile), size - 1)
     own = live[at] & (row[at] == owner[i])
-    table, seen = ragged.table[owner[i]], position[at] * own
-    attended = _attend(queries[at][None], pool, table[None], seen[None])
+    seen = jnp.where(own, position[at], position[at[0]])
+    attended = _attend(queries[at][None], pool, ragged, owner[i][None], seen[None])
     return output.at[jnp.where(own, at, size)].set(attended[0], mode="drop")
 
   output = jnp.zeros(queries.shape, jnp.float32)
@@ -96,20 +106,25 @@ def portable(queries: jax.Array, pool: jax.Array, ragged: Ragged) -> jax.Array:
 
 
 def _attend(
-  queries: jax.Array, pool: jax.Array, tables: jax.Array, positions: jax.Array
+  queries: jax.Array, pool: jax.Array, ragged: Ragged, rows: Any, positions: Any
 ) -> jax.Array:
-  """`[B, T]` queries over the pages in B tables, each up to its own position."""
+  """`[B, T]` queries over the pages of B rows, each up to its own position."""
   (_, kv_heads, _, page, dim), (batch, _, heads, _) = pool.shape, queries.shape
   pages = max(1, (128 if jax.default_backend() == "cpu" else 512) // page)
   block, queries = pages * page, attention.folded(queries, kv_heads)
   last = positions.repeat(heads // kv_heads, 1)[:, None, :, None]
+  first, tables = ragged.first(last), ragged.table[rows]
+  skipped = first.min(2, keepdims=True) // block
 
   def add(i: Any, so_far: Softmax) -> Softmax:
-    chosen = tables.take(i * pages + jnp.arange(pages), 1, mode="clip")
+    wanted = (skipped[:, 0, 0] + i) * pages + jnp.arange(pages)
+    chosen = jnp.take_along_axis(tables, wanted, 1, mode="clip")
     at = 2 * (chosen[:, None] * kv_heads + jnp.arange(kv_heads)[:, None])
     read = (pool.reshape(-1, page, dim).take(at + x, 0, mode="clip") for x in (0, 1))
     keys, values = (attention.loaded(x).reshape(batch, -1, block, dim) for x in read)
-    return so_far.add(queries, keys, values, i * block + jnp.arange(block) <= last)
+    place = (skipped + i) * block + jnp.arange(block)
+    return so_far.add(queries, keys, values, (first <= place) & (place <= last))
 
-  total = jax.lax.fori_loop(0, last.max() // block + 1, add, Softmax.empty(queries))
+  count = jnp.max(last // block - skipped) + 1
+  total = jax.lax.fori_loop(0, count, add, Softmax.empty(queries))
   return attention.unfolded(total.result()[0], heads)

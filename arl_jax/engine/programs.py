@@ -7,13 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from arl_jax import sharding
-from arl_jax.engine import kernels, paged
+from arl_jax.engine import kernels, paged, recurrent
 from arl_jax.engine.paged import Ragged
 from arl_jax.engine.placement import Placement
 from arl_jax.engine.sizes import ModelSizes, Sizes
-from arl_jax.engine.tick import Choose, Tick
+from arl_jax.engine.tick import Choose, Pool, Tick
 from arl_jax.models import attention
 from arl_jax.models.interface import Params
+from arl_jax.models.recurrence import State
 from arl_jax.sampling import vectors
 from arl_jax.sampling.policy import Policy
 
@@ -46,20 +47,31 @@ class Engine:
     self.policy, self.placement, self.sizes, self.warm = policy, placement, sizes, False
     copy = model.weight_bytes // (policy.mesh.shape["fsdp"] if policy.gathers else 1)
     self.bytes = copy + sizes.pages * sizes.page * model.token_bytes
+    self.bytes += sizes.states * model.state_bytes
     pool, layers = placement.pool(model.kv_heads), placement.shards * model.layers
     shape = layers, model.kv_heads, 2, sizes.page, model.head_dim
 
-    def zeros(pages: int) -> jax.Array:
-      return attention.stored(jnp.zeros((layers * pages, *shape[1:]), policy.dtype))
+    shapes, places = policy.model._states, None
+    if shapes:
+      places = State(placement.pool(shapes[0].matrix.shape[1]), placement.pool(1))
 
-    self.new_pool = jax.jit(zeros, static_argnums=0, out_shardings=pool)
+    def zeros(pages: int) -> Pool:
+      count, states = layers * len(shapes) * sizes.states, shapes[0] if shapes else None
+      return Pool(
+        attention.stored(jnp.zeros((layers * pages, *shape[1:]), policy.dtype)),
+        jax.tree.map(lambda x: jnp.zeros((count, *x.shape[1:])), states),
+      )
+
+    pools: Any = Pool(pool, places)  # type: ignore[arg-type]
+    self.new_pool = jax.jit(zeros, static_argnums=0, out_shardings=pools)
     split = shape[1] // pool.shard_shape(shape)[1]
     heads = model.heads // split, model.kv_heads // split, model.head_dim
     self._paged = kernels.checked(policy.kernel.name, *heads)
     attend = placement.each_head(self._attend, model.kv_heads)
-    tick = placement.each_shard(Tick(policy, model.layers, attend, choose))
+    layer = attend, recurrent.recur, placement.mesh
+    tick = placement.each_shard(Tick(policy, model.layers, *layer, choose))
     self.tick: Any = jax.jit(
-      lambda *x: tick(*x), donate_argnums=1, out_shardings=(pool, placement.outputs())
+      lambda *x: tick(*x), donate_argnums=1, out_shardings=(pools, placement.outputs())
     )
     self._copy = jax.jit(self._copied)
     self._lay_out = jax.jit(policy.for_decoding, donate_argnums=0)

@@ -61,9 +61,10 @@ class Scheduler:
       if sequence.pages:
         ready = self._extend(sequence, plan)
       else:  # In order, so that a long one is not passed over for ever.
-        ready = admits = admits and self._admit(sequence)
+        names = sequence.names[: (self.goal(sequence) - 1) // self._sizes.page]
+        ready = admits = admits and self._admit(sequence, names)
       if ready:
-        plan[sequence] = count = min(budget, self.goal(sequence) - sequence.read)
+        plan[sequence] = count = min(budget, self._reach(sequence) - sequence.read)
         budget -= count
         # A layer writes before it attends, so others can use these in the same tick.
         full = (x // self._sizes.page for x in (sequence.read, sequence.read + count))
@@ -95,11 +96,18 @@ class Scheduler:
     repeated = (self.pages.references - self.pages.held) * self._sizes.page
     return sum(x.read for x in self.sequences) - repeated
 
-  def _admit(self, sequence: Sequence) -> bool:
-    """Gives pages to a sequence without any, if that leaves the others room to grow."""
+  def _reach(self, sequence: Sequence) -> int:
+    """How far one tick may read."""
+    return self.goal(sequence)
+
+  def _admit(self, sequence: Sequence, names: list[bytes]) -> bool:
+    """Gives pages to a sequence without any, if that leaves the others room to grow.
+
+    It shares those with the first of these names that are in the pool.
+    """
     sizes, goal = self._sizes, self.goal(sequence)
     spare = sizes.pages // 16 if self.pages.held else 0
-    shared = self.pages.find(sequence.names[: (goal - 1) // sizes.page])
+    shared = self.pages.find(names)
     if (wanted := sizes.pages_for(goal) - len(shared)) + spare > self.pages.free:
       self.pages.release(shared)
       return False

@@ -68,6 +68,9 @@ class Sequence:
     request: What it is replying to; `None` between turns.
     asked_at, reply_at: Where that request's observation and its reply begin.
     progress: Of that reply.
+    states: Its recurrent state, after that of a snapshot while it needs one.
+    snapshot: The tokens before that snapshot.
+    routes: Those of its first `routed` tokens, in pieces.
   """
 
   shard: int
@@ -83,6 +86,10 @@ class Sequence:
   asked_at: int = 0
   reply_at: int = 0
   progress: Progress = UNSTARTED
+  states: list[int] = dataclasses.field(default_factory=list)
+  snapshot: int = 0
+  routes: list[np.ndarray] = dataclasses.field(default_factory=list)
+  routed: int = 0
 
   def write(self, tokens: Tokens) -> None:
     """Appends tokens."""
@@ -92,6 +99,9 @@ class Sequence:
   def tokens(self, start: int = 0) -> Tokens:
     """The record from a position on, up to the limit."""
     self.parts = [jax.tree.map(lambda *x: np.concatenate(x), *self.parts)]
+    if self.routes:
+      new, table = np.concatenate(self.routes), np.asarray(self.parts[0].routes)
+      table[self.routed - len(new) : self.routed], self.routes = new, []
     stop = min(len(self.ids), self.limit)
     return jax.tree.map(lambda x: x[start:stop], self.parts[0])
 
@@ -122,4 +132,4 @@ def observed(policy: Policy, request: Request) -> Tokens:
     floats,
     ints,
   )
-  return Tokens(ids, *fields, **more)
+  return Tokens(ids, *fields, **more, routes=policy.no_routes(len(ids), numpy=np))

@@ -11,6 +11,8 @@ from absl import logging
 
 from arl_jax.engine import batches, pages
 from arl_jax.engine.programs import Engine, Weights
+from arl_jax.engine.recurrent import RecurrentScheduler
+from arl_jax.engine.routes import RouteTable
 from arl_jax.engine.scheduler import Plan, Scheduler
 from arl_jax.engine.sequence import UNSTARTED, Reply, Request, Sequence, observed
 from arl_jax.engine.tick import WINDOW, Written
@@ -39,7 +41,9 @@ class Session:
     self._engine, self._pool = engine, None
     self._weights: Any = weights
     self._sizes = engine.sizes
-    self.schedulers = [Scheduler(engine.sizes) for _ in range(engine.placement.shards)]
+    kind = RecurrentScheduler if engine.sizes.states else Scheduler
+    self.schedulers = [kind(engine.sizes) for _ in range(engine.placement.shards)]
+    self._routes: list[RouteTable] = []
     self.usage: collections.Counter[str] = collections.Counter()
 
   def load(self, weights: Weights | None) -> None:
@@ -134,6 +138,8 @@ class Session:
     engine = self._engine
     if self._pool is None:
       self._pool = engine.new_pool(self._sizes.pages)
+      if (routes := engine.policy.model._routes) is not None:
+        self._routes = [RouteTable(self._sizes, routes) for _ in self.schedulers]
     # All sizes are compiled at the start, so that no later step stops to compile.
     first = [] if engine.warm else map(self._blank, engine.sizes.budgets)
     for inputs in map(engine.placement.inputs, [*first, batch]):
@@ -146,6 +152,10 @@ class Session:
     policy, replies = self._engine.policy, {}
     leaves, tree = jax.tree.flatten(written.buffer.tokens)
     first = shard * len(written.read) // len(self.schedulers)
+    if self._routes:
+      parts = written.read, *written.routes
+      own = (np.split(x, len(self._routes))[shard] for x in parts)
+      self._routes[shard].record(plan, *own)
     for row, sequence in enumerate(plan, first):
       read, count = int(written.read[row]), written.buffer.length[row]
       new = max(read - sequence.seen, 0)

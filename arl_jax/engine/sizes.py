@@ -24,6 +24,7 @@ class ModelSizes(NamedTuple):
   weights: int
   weight_bytes: int
   token_bytes: int
+  state_bytes: int = 0
 
 
 class Sizes(NamedTuple):
@@ -36,6 +37,7 @@ class Sizes(NamedTuple):
     longest: The most tokens that are ever read of one sequence.
     rows: The most sequences in a tick.
     budgets: The token slots of each compiled tick, from the smallest.
+    states: The recurrent states in their pool.
   """
 
   page: int
@@ -44,6 +46,7 @@ class Sizes(NamedTuple):
   longest: int
   rows: int
   budgets: tuple[int, ...]
+  states: int = 0
 
   def pages_for(self, tokens: int) -> int:
     """The pages that hold so many tokens."""
@@ -85,9 +88,9 @@ def of(policy: Policy) -> ModelSizes:
   token = (
     2 * layers * dim * size * (kv_heads if kv_heads % split else kv_heads // split)
   )
-  return ModelSizes(
-    layers, heads, kv_heads, dim, weights, weights * size // split, token
-  )
+  state = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(model._states))
+  in_bytes = weights * size // split, token, state // split
+  return ModelSizes(layers, heads, kv_heads, dim, weights, *in_bytes)
 
 
 def choose(
@@ -112,6 +115,10 @@ def choose(
   on_cpu = jax.default_backend() == "cpu"
   page, most_rows, largest = (16, 64, 128) if on_cpu else (64, 256, 2048)
   room = max(2 * model.weight_bytes, _SMALLEST_CPU_POOL) if memory is None else memory
+  # A state for each sequence and some snapshots, in up to half of the room.
+  states = min(sequences + sequences // 4, room // 2 // (model.state_bytes or 1))
+  states = max(states, 2) * bool(model.state_bytes)
+  room -= states * model.state_bytes
   width = math.ceil(min(usual, longest) / page)
   pages = min(max(room // model.token_bytes, largest) // page, sequences * width)
   pages = math.ceil(cache_tokens / page) or pages
@@ -121,4 +128,4 @@ def choose(
   least = bucket(_SMALLEST_CPU_TICK // model.weights, 4) if on_cpu else 64
   wanted = largest, largest // 4, *(rows >> i for i in range(rows.bit_length()))
   budgets = sorted({min(max(x, least), largest) for x in wanted})
-  return Sizes(page, pages, min(width, pages), longest, rows, tuple(budgets))
+  return Sizes(page, pages, min(width, pages), longest, rows, tuple(budgets), states)

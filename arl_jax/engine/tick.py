@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
+from jax.sharding import Mesh
 
 from arl_jax.engine.paged import Ragged
-from arl_jax.models.interface import Params
+from arl_jax.models.interface import Cache, Params
 from arl_jax.sampling.actions import Phase, Progress
 from arl_jax.sampling.decoding import TokenBuffer, padding
 from arl_jax.sampling.generation import GenerateInputs, NextToken, TurnWriter
@@ -28,6 +29,13 @@ Attention = Callable[[jax.Array, jax.Array, jax.Array, jax.Array, Ragged], Any]
 
 Choose = Callable[[jax.Array, NextToken], tuple[jax.Array, jax.Array, Any]]
 """As `GenerateInputs.choose`, but first given `Rows.given`, which `place` indexes."""
+
+
+class Pool(NamedTuple):
+  """The KV cache, laid out as in `paged`, and a `State` of all recurrent layers."""
+
+  pages: jax.Array
+  states: Any = None
 
 
 class Rows(NamedTuple):
@@ -78,6 +86,8 @@ class Written(NamedTuple):
     read: `[R]` int32, the tokens that are now cached.
     cut, bootstrap: `[R]`, as in `Generation`.
     ticks: `[1]` int32, how many ran.
+    routes: With experts, `[N, ...]` for the first tick, and `[R, WINDOW, ...]` by how
+      far a row had gone on in each later one.
   """
 
   buffer: TokenBuffer
@@ -86,6 +96,7 @@ class Written(NamedTuple):
   cut: jax.Array
   bootstrap: jax.Array
   ticks: jax.Array
+  routes: Any
 
 
 class _Writer(TurnWriter):
@@ -102,11 +113,11 @@ class Tick:
   policy: Policy
   layers: int
   attention: Attention
+  recur: Callable[..., jax.Array]
+  mesh: Mesh
   choose: Choose | None = None
 
-  def __call__(
-    self, params: Params, pool: jax.Array, batch: Batch
-  ) -> tuple[jax.Array, Written]:
+  def __call__(self, params: Params, pool: Pool, batch: Batch) -> tuple[Pool, Written]:
     policy, rows, count = self.policy, batch.rows, len(batch.ragged.new)
     plain = dataclasses.replace(policy, reads_vectors=False, image_size=0)
     zeros, head = jnp.zeros(count, jnp.int32), policy.head(params)
@@ -124,7 +135,11 @@ class Tick:
 
     def tick(carry: Any) -> Any:
       pool, ids, ragged, going, before = carry
-      hidden, pool = self._forward(params, pool, ids, batch.embedded, ragged)
+      hidden, pool, routes = self._forward(params, pool, ids, batch.embedded, ragged)
+      if routes is not None:
+        (first, later), moved = before.routes, ragged.start - batch.ragged.start
+        later = later.at[jnp.arange(count), moved].set(routes[:count])
+        routes = jnp.where(before.ticks[0] == 0, routes, first), later
       buffer, progress = before.buffer, before.progress
       acting = going & ~writer.forced(buffer, progress)
       buffer, progress, new, full = writer.sample(
@@ -137,20 +152,27 @@ class Tick:
         cut=before.cut | full,
         bootstrap=jnp.where(full, new.value[:, 0], before.bootstrap),
         ticks=before.ticks + 1,
+        routes=routes,
       )
       # A row that has ended, or has forced tokens to read, repeats its last token.
       going = acting & (progress.phase != Phase.DONE)
       going &= buffer.length == before.buffer.length + 1
       ids = ids.at[:count].set(jnp.where(going, new.ids[:, 0], ids[:count]))
-      return pool, ids, ragged._replace(start=ragged.start + going), going, after
+      states = jax.tree.map(lambda x: x[:, [1, 1]], ragged.states)
+      ragged = ragged._replace(start=ragged.start + going, states=states)
+      return pool, ids, ragged, going, after
 
     def goes_on(carry: Any) -> jax.Array:
       """Until an eighth of the rows wait for the host."""
       going, done = carry[3].sum(), carry[4].ticks[0]
       enough = 8 * going > 7 * rows.caught_up.sum()
+      if pool.states:  # A recurrent layer must not read a token twice.
+        enough = going == rows.caught_up.sum()
       return (done < batch.ticks[0]) & ((done == 0) | enough)
 
-    nothing = Written(empty, progress, zeros, zeros > 0, jnp.zeros(count), zeros[:1])
+    routes: Any = policy.no_routes(len(batch.ids)), empty.tokens.routes
+    routes, cut = None if routes[0] is None else routes, zeros > 0
+    nothing = Written(empty, progress, zeros, cut, jnp.zeros(count), zeros[:1], routes)
     carry = pool, batch.ids, batch.ragged, rows.caught_up, nothing
     with policy.precision():
       pool, *_, written = jax.lax.while_loop(goes_on, tick, carry)
@@ -162,24 +184,34 @@ class Tick:
     return self.choose(rows.given, token._replace(place=place))
 
   def _forward(
-    self, params: Params, pool: jax.Array, ids: jax.Array, embedded: Any, ragged: Ragged
-  ) -> tuple[jax.Array, jax.Array]:
-    """The hidden state at each row's last token, and the pool with the new keys."""
+    self, params: Params, pool: Pool, ids: jax.Array, embedded: Any, ragged: Ragged
+  ) -> tuple[jax.Array, Pool, Any]:
+    """The hidden state at each row's last token, the new pool, and any routes."""
     # Passing the pool through `hidden` would copy each layer's part out and back.
-    model, shared = self.policy.model, jax.new_ref(pool)
+    model, (pages, states) = self.policy.model, jax.tree.map(jax.new_ref, pool)
+    blocks, kinds = jnp.arange(self.layers), len(model._states)
 
     def attend(
-      queries: jax.Array, keys: jax.Array, values: jax.Array, layer: Any
+      queries: Any, keys: Any, values: Any, layer: Any, window: Any = None
     ) -> Any:
-      own = ragged._replace(table=ragged.table + layer * (len(pool) // self.layers))
+      table = ragged.table + layer * (len(pages) // self.layers)
+      own = Ragged(table, ragged.start, ragged.new, window)
       scaled = queries[0] * queries.shape[-1] ** -0.5
-      output, shared[...] = self.attention(scaled, keys[0], values[0], shared[...], own)
+      output, pages[...] = self.attention(scaled, keys[0], values[0], pages[...], own)
       return output[None], None
 
+    def recur(delta: Any, inputs: Any, kernel: jax.Array, layer: Any) -> Any:
+      first = layer * (len(states.matrix) // (kinds * self.layers))
+      own = ragged._replace(states=ragged.states + first)
+      inputs = jax.tree.map(lambda x: x[0], inputs)
+      return self.recur(states, own, delta, inputs, kernel)[None], None
+
+    vars(attend).update(recur=recur, mesh=self.mesh)
     positions = jnp.minimum(ragged.spread(len(ids))[1], model.max_positions - 1)
-    more: dict[str, Any] = {}
-    if embedded is not None:
-      more["embedded"] = embedded[0][None].astype(self.policy.dtype), embedded[1][None]
-    inputs = ids[None], positions[None], attend, jnp.arange(self.layers)
-    hidden, _ = model.hidden(params["model"], *inputs, **more)
-    return hidden[0, jnp.maximum(jnp.cumsum(ragged.new) - 1, 0)], jax.freeze(shared)
+    cache = Cache(blocks, tuple(blocks * kinds + i for i in range(kinds)))
+    embedded = jax.tree.map(lambda x: x[None], embedded)
+    inputs = ids[None], positions[None], attend, cache
+    hidden, new = self.policy.run(params, *inputs, embedded=embedded)
+    last = hidden[0, jnp.maximum(jnp.cumsum(ragged.new) - 1, 0)]
+    routes = None if new.routes is None else new.routes[0]
+    return last, jax.tree.map(jax.freeze, Pool(pages, states)), routes

@@ -88,6 +88,9 @@ class Seats(ActorWrapper):
     after = _shared(after, seats={i: _own(x) for i, x in seats.items()}, moves=moves)
     return after, jax.tree.map(_interleaved, *map(of_seat, self._trained))
 
+  def routes(self, params: Any) -> Any:
+    return self.inner.routes(params[self._trained[0]])
+
   def finish(self, state: ActorState, trajectory: Trajectory) -> Trajectory:
     count, size = len(state.running), len(self._trained)
     groups = len(trajectory.prefixes.length)

@@ -29,7 +29,7 @@ def function_calls(
   wanted = json.loads(accepted) if isinstance(accepted, str) else accepted
   schemas = {x["function"]["name"]: x["function"]["parameters"] for x in tools}
   try:
-    calls = parse_calls(response, {name for x in wanted for name in x})
+    calls = parse_calls(response, {name: {} for x in wanted for name in x} | schemas)
   except BadCall:
     return 0.0
   if len(calls) != len(wanted):

@@ -41,7 +41,7 @@ def answer(env: HostedEnv, request: Reset | str, constrained: bool) -> Seen:
   is_not_answer = isinstance(request, Reset) or info.get("tool_calls")
   given = str(info.get("answer", "" if is_not_answer else request))
   return Seen(
-    text,
+    str(text),
     legal=tuple(map(_sanitized, legal or ())),
     tools=tools,
     reward=step.reward,
@@ -57,6 +57,7 @@ def answer(env: HostedEnv, request: Reset | str, constrained: bool) -> Seen:
     closes=bool(env.closes_contexts and info.get("closes")),
     asks=bool(info.get("asks")),
     image=env.image() if env.sends_images and not ended else None,
+    results=tuple((x, _sanitized(y)) for x, y in getattr(step.text, "parts", ())),
   )
 
 

@@ -39,6 +39,7 @@ class Seen(NamedTuple):
   closes: bool = False
   asks: bool = False
   image: Any = None
+  results: tuple[tuple[str, str], ...] = ()
 
 
 class Fault(NamedTuple):

@@ -14,6 +14,7 @@ from arl_jax.data import order
 from arl_jax.data.layouts import Conversation, Example
 from arl_jax.errors import UsageError, located
 from arl_jax.text.chat import Chat
+from arl_jax.text.framing import Framing
 from arl_jax.trajectory import Allowed, Prefixes, Source, Support, Tokens
 
 HostArray = Any
@@ -96,12 +97,10 @@ class Dataset:
         "kto swaps responses within a batch. Use --data.batch=2 or more."
       )
     self.batch_size, self._shards, self._loss = config.batch, shards, loss
-    self._limit, chat_for = (
-      min(config.max_tokens, max_positions),
-      functools.cache(chat_for),
-    )
+    self._limit = min(config.max_tokens, max_positions)
+    framing_for = functools.cache(lambda system: Framing(chat_for(system)))
     self.train, self.test = (
-      list(self._encode_all(examples, chat_for, config.skip_long))
+      list(self._encode_all(examples, framing_for, config.skip_long))
       for examples in (train, test)
     )
     if not self.train:
@@ -137,7 +136,7 @@ class Dataset:
   def _encode_all(
     self,
     examples: Sequence[Example | Encoded],
-    chat_for: Callable[[str], Chat],
+    framing_for: Callable[[str], Framing],
     skip: bool,
   ) -> Iterator[list[_Row]]:
     for example in examples:
@@ -146,7 +145,7 @@ class Dataset:
         yield [_Row(ids, labels.astype(np.float32), int(labels.argmax()))]
         continue
       with located(example.where):
-        rows = [self._encode(x, chat_for(x.system)) for x in example.conversations]
+        rows = [self._encode(x, framing_for(x.system)) for x in example.conversations]
       if (length := max(len(row.ids) for row in rows)) <= self._limit:
         yield rows
       elif not skip:
@@ -155,8 +154,9 @@ class Dataset:
           f"allow {self._limit:,}. Raise that, or leave such out with --data.skip_long."
         )
 
-  def _encode(self, conversation: Conversation, chat: Chat) -> _Row:
-    ids, replies = chat.encode(conversation.asked, conversation.replies)
+  def _encode(self, conversation: Conversation, framing: Framing) -> _Row:
+    said = conversation.asked, conversation.replies, conversation.tools
+    ids, replies = framing.conversation(*said)
     steps = [span for reply in replies[conversation.first :] for span in reply]
     labels, prompt = np.full(len(ids), -1, np.float32), steps[0].start
     given = conversation.labels

@@ -20,8 +20,7 @@ import optax
 from arl_jax import sharding
 from arl_jax.learn import chunked
 from arl_jax.learn.microbatches import MicrobatchPlan, pick
-from arl_jax.models.attention import KeyValues
-from arl_jax.models.interface import Params
+from arl_jax.models.interface import Cache, Params
 from arl_jax.sampling import vectors
 from arl_jax.sampling.policy import Policy
 from arl_jax.trajectory import Prefixes, Source, Tokens
@@ -71,8 +70,16 @@ class PackedForward:
   together: int = 1
   vmapped: bool = False
 
-  def scores(self, params: Params, prefixes: Prefixes, tokens: Tokens) -> Scores:
-    """Scores every chosen token, with weights that are in the compute dtype."""
+  def scores(
+    self, params: Params, prefixes: Prefixes, tokens: Tokens, replay: bool = False
+  ) -> Scores:
+    """Scores every chosen token, with weights that are in the compute dtype.
+
+    Only the policy that sampled the tokens can `replay` their routes.
+    """
+    if not replay:
+      prefixes = dataclasses.replace(prefixes, routes=None)
+      tokens = dataclasses.replace(tokens, routes=None)
 
     def score_chunk(chunk: _Chunk) -> Scores:
       plan = self._plan(chunk)
@@ -138,7 +145,7 @@ class PackedForward:
       )
 
       def add_microbatch(index: jax.Array, totals: Any) -> Any:
-        def part(trained: Params, cache: KeyValues) -> tuple[jax.Array, Any]:
+        def part(trained: Params, cache: Cache) -> tuple[jax.Array, Any]:
           scores, mask = self._microbatch(weights(trained), cache, chunk, plan, index)
           return loss(scores, chunk.targets, mask)
 
@@ -199,30 +206,35 @@ class PackedForward:
     prefixes, tokens = self._by_shard((chunk.prefixes, chunk.tokens))
     return MicrobatchPlan(prefixes, tokens, self.microbatch_tokens, self.together)
 
-  def _prefixes(self, params: Params, plan: MicrobatchPlan, number: Any) -> KeyValues:
-    """Every layer's keys and values for one pass of prefixes."""
-    ids, positions, slots, _ = plan.prefixes(number)
-    attend = self.policy.within(slots.first)
-    return self.policy.hidden(params, ids, positions, attend, None)[1]
+  def _prefixes(self, params: Params, plan: MicrobatchPlan, number: Any) -> Cache:
+    """Every layer's keys and values, or states, for one pass of prefixes."""
+    ids, routes, positions, slots, runs, _ = plan.prefixes(number)
+    inputs = ids, positions, self.policy.within(slots.first), Cache(routes=routes)
+    return self.policy.hidden(params, *inputs, runs=runs)[1]._replace(routes=None)
 
   def _microbatch(
     self,
     params: Params,
-    cache: KeyValues,
+    cache: Cache,
     chunk: _Chunk,
     plan: MicrobatchPlan,
     index: jax.Array,
   ) -> tuple[Scores, jax.Array]:
     """Scores for the chunk's rows, and the mask of those in this micro-batch."""
-    ids, positions, slots, shared = plan.microbatch(index)
+    ids, routes, positions, slots, runs, shared = plan.microbatch(index)
     tokens, embedded = self._by_shard(chunk.tokens), None
     if tokens.vector is not None:
       row, place, live = plan.read(slots)
       read = jax.tree.map(lambda x: pick(x, row, place), tokens)
       read = read.marked(~live, Source.PADDING)
       embedded = vectors.embedded(self.policy, params, read)
-    attend = self.policy.within(slots.first, shared)
-    hidden, _ = self.policy.hidden(params, ids, positions, attend, cache, embedded)
+    attend, cache = (
+      self.policy.within(slots.first, shared),
+      cache._replace(routes=routes),
+    )
+    hidden, _ = self.policy.hidden(
+      params, ids, positions, attend, cache, embedded, runs
+    )
 
     # A slot predicts the next token. The head runs only where that one was sampled.
     at = plan.predicted(slots)

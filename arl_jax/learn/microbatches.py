@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from arl_jax.learn.packing import Packing, Placement, Slots
+from arl_jax.models.interface import Runs
 from arl_jax.trajectory import Prefixes, Tokens
 
 
@@ -21,8 +22,10 @@ class Pass(NamedTuple):
   """
 
   ids: jax.Array
+  routes: Any
   positions: jax.Array
   slots: Slots
+  runs: Runs
   shared: tuple[Any, Any] = (0, 0)
 
 
@@ -43,18 +46,18 @@ class MicrobatchPlan:
   def __init__(self, prefixes: Prefixes, tokens: Tokens, budget: int, together: int):
     """Plans for about `budget` tokens at once, with runs of `together` rows whole."""
     shards, count, size = tokens.ids.shape
-    self._ids, self._lead = tokens.ids, jnp.zeros((shards, count), jnp.int32)
+    self._read, self._lead = (tokens.ids, tokens.routes), 0 * tokens.ids[..., 0]
     # A row's last chosen token is predicted, but is no input.
     lengths = jnp.max(tokens.chosen * jnp.arange(size), -1)
     if count == prefixes.length.shape[1]:
-      self._ids = jax.vmap(jax.vmap(_joined))(prefixes, tokens.ids)
+      self._read = jax.vmap(jax.vmap(_joined))(prefixes, self._read)
       self._lead = prefixes.length
       lengths += prefixes.length * (lengths > 0)
       prefixes = Prefixes(prefixes.ids[:, :1, :1], 0 * prefixes.length[:, :1])
     _, groups, width = prefixes.ids.shape
     self._prefixes, self._each, self._size = prefixes, count // groups, size
 
-    longest = self._ids.shape[-1] - 1
+    longest = self._read[0].shape[-1] - 1
     room = max(budget, together * (longest + 1))
     self._prefix_packing = packing = Packing.fit(room, groups, width)
     wanted = lengths.reshape(shards, groups, -1).any(-1)
@@ -74,7 +77,10 @@ class MicrobatchPlan:
   def prefixes(self, index: jax.Array) -> Pass:
     """One pass of prefixes."""
     slots = jax.vmap(self._prefix_packing.slots, (0, None))(self._prefix_plan, index)
-    return Pass(pick(self._prefixes.ids, slots.row, slots.offset), slots.offset, slots)
+    (row, offset, live), own = slots, self._prefixes
+    ids, routes = jax.tree.map(lambda x: pick(x, row, offset), (own.ids, own.routes))
+    live &= offset < pick(own.length, row)  # An empty prefix has a slot too.
+    return Pass(ids, routes, offset, slots, Runs(row, offset, live, own.ids.shape[1]))
 
   def microbatches(self, index: jax.Array) -> tuple[jax.Array, jax.Array]:
     """`[shards]` each: the first micro-batch of a pass, and how many it has."""
@@ -91,8 +97,12 @@ class MicrobatchPlan:
     group = slots.row // self._each
     start = pick(self._prefix_plan.start, group) % self._prefix_packing.size
     length = pick(self._prefixes.length, group) * slots.live
-    ids = pick(self._ids, slots.row, slots.offset)
-    return Pass(ids, length + slots.offset, slots, (start, start + length))
+    ids, routes = jax.tree.map(lambda x: pick(x, slots.row, slots.offset), self._read)
+    runs, shared = (
+      Runs(*slots, self._lead.shape[1], self._each),
+      (start, start + length),
+    )
+    return Pass(ids, routes, length + slots.offset, slots, runs, shared)
 
   def predicted(self, slots: Slots) -> tuple[jax.Array, jax.Array]:
     """`[shards, size]` each: the row and place of the token that a slot predicts.
@@ -116,6 +126,9 @@ class MicrobatchPlan:
     return jax.vmap(self.rows.unpack)(self._plan, index, packed, offsets)
 
 
-def _joined(prefix: Prefixes, row: jax.Array) -> jax.Array:
-  room = jnp.pad(prefix.ids, (0, len(row)))
-  return jax.lax.dynamic_update_slice(room, row, (prefix.length,))
+def _joined(prefix: Prefixes, row: Any) -> Any:
+  def join(first: jax.Array, second: jax.Array) -> jax.Array:
+    room = jnp.concatenate([first, 0 * second])
+    return jax.lax.dynamic_update_slice_in_dim(room, second, prefix.length, 0)
+
+  return jax.tree.map(join, (prefix.ids, prefix.routes), row)

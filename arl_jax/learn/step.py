@@ -104,7 +104,7 @@ class RLTrainer(Trainer):
     updates = algorithm.epochs * algorithm.minibatches
     if objective.uses_tis and updates > 1:
       weights = self.policy.cast(state.weights)
-      old = self._forward.scores(weights, batch.prefixes, batch.tokens)
+      old = self._forward.scores(weights, batch.prefixes, batch.tokens, replay=True)
       batch = batch._replace(old_log_probs=old.log_prob)
     key = jax.random.fold_in(key, SHUFFLE)
     order = groups.minibatches(algorithm, batch.tokens, count, key)

@@ -33,7 +33,7 @@ def adopt(source: Decoder, params: Params, target: Decoder, key: jax.Array) -> P
       return given[path]
     stacks = [(stack, *path[1:]) for stack in ("frozen", "layers")]
     layers = jnp.concatenate([merged(x) for x in stacks if x in given])
-    frozen = target.options.frozen_layers
+    frozen = target.options.frozen_layers // target.architecture.period
     return layers[:frozen] if path[0] == "frozen" else layers[frozen:]
 
   return traverse_util.path_aware_map(weight, target.init(key))

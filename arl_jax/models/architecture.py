@@ -1,27 +1,14 @@
-"""A decoder's shape, read from and written to a Hugging Face config."""
+"""A decoder's shape, and the parts that it is made of."""
 
 import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
 from arl_jax.errors import UsageError
-from arl_jax.models import checks, vision
+from arl_jax.models import configs
+from arl_jax.models.parts import DeltaNet, Experts
 from arl_jax.models.rope import Rope
 from arl_jax.models.vision import Vision
-
-_CLASSES = {
-  "llama": "LlamaForCausalLM",
-  "qwen2": "Qwen2ForCausalLM",
-  "qwen3": "Qwen3ForCausalLM",
-}
-
-# What transformers assumes for a key that a config leaves out.
-_QWEN = {"max_position_embeddings": 32768, "num_key_value_heads": 32}
-_DEFAULTS = {
-  "llama": {"max_position_embeddings": 2048},
-  "qwen2": _QWEN,
-  "qwen3": {**_QWEN, "head_dim": 128},
-}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +16,7 @@ class Architecture:
   """Everything but the weights that decides what a decoder computes.
 
   Attributes:
-    family: The config's `model_type`: "llama", "qwen2" or "qwen3".
+    family: The `model_type` of the text model's config.
     vocab_size: Rows of the embedding; may be more than the tokenizer has tokens.
     width: The hidden size.
     mlp_width: The size of the gated MLP's hidden layer.
@@ -42,6 +29,16 @@ class Architecture:
     mlp_bias: Whether the MLP's projections have biases.
     qk_norm: Whether each query and key head is normalised before it is rotated.
     vision: The image encoder, if there is one.
+    windows: For each layer, the tokens that a query sees, itself included; 0 for all.
+    window_rope: The RoPE of the layers that have a window, if it differs.
+    attention_scale: Multiplies the scores, in place of `head_dim ** -0.5`.
+    gated_attention: Whether each query comes with a sigmoid gate for its output.
+    activation: The MLP's: "silu", or "gelu" in its tanh form.
+    fused_mlp: Whether one projection gives the MLP's gate and its other input.
+    norm_offset: Added to the weight of each norm.
+    post_norms: Whether the outputs of attention and of the MLP are normalised too.
+    residual_multiplier: Multiplies those outputs.
+    config: The JSON that this was read from.
   """
 
   family: str
@@ -61,6 +58,20 @@ class Architecture:
   qk_norm: bool = False
   rope: Rope = dataclasses.field(default_factory=Rope)
   vision: Vision | None = None
+  windows: tuple[int, ...] = ()
+  window_rope: Rope | None = None
+  attention_scale: float | None = None
+  gated_attention: bool = False
+  activation: str = "silu"
+  fused_mlp: bool = False
+  norm_offset: float = 0.0
+  post_norms: bool = False
+  embedding_multiplier: float = 1.0
+  residual_multiplier: float = 1.0
+  logits_divisor: float = 1.0
+  delta: DeltaNet | None = None
+  experts: Experts | None = None
+  config: str = dataclasses.field(default="", compare=False, repr=False)
 
   def __post_init__(self) -> None:
     if self.heads % self.kv_heads:
@@ -74,6 +85,11 @@ class Architecture:
         f"(width {self.width}, {self.heads} heads)."
       )
 
+  @property
+  def period(self) -> int:
+    """The layers in a block, of which only the last has attention."""
+    return self.delta.period if self.delta else 1
+
   @classmethod
   def from_config(cls, config: Mapping[str, Any]) -> "Architecture":
     """Reads the contents of a `config.json`.
@@ -82,107 +98,8 @@ class Architecture:
       UsageError: The config is malformed, or asks for something that the decoder would
         not compute exactly as transformers does.
     """
-    family: Any = config.get("model_type")
-    if family == vision.FAMILY:
-      decoder = cls.from_config(_text_config(config))
-      return dataclasses.replace(decoder, vision=Vision.from_config(config))
-    checks.among("model_type", family, [*_CLASSES, vision.FAMILY])
-    config = {**_DEFAULTS[family], **config}
-
-    def size(key: str, default: int | None = None) -> int:
-      return checks.whole(key, default if config.get(key) is None else config[key])
-
-    def flag(key: str) -> bool:
-      return checks.boolean(key, config.get(key) or False)
-
-    width, heads = size("hidden_size"), size("num_attention_heads")
-    layers, max_positions = size("num_hidden_layers"), size("max_position_embeddings")
-    _refuse_extras(config, layers, max_positions)
-    return cls(
-      family=family,
-      vocab_size=size("vocab_size"),
-      width=width,
-      mlp_width=size("intermediate_size"),
-      layers=layers,
-      heads=heads,
-      kv_heads=size("num_key_value_heads", heads),
-      head_dim=size("head_dim", width // heads),
-      max_positions=max_positions,
-      norm_epsilon=checks.positive("rms_norm_eps", config.get("rms_norm_eps", 1e-6)),
-      tied=flag("tie_word_embeddings"),
-      qkv_bias=family == "qwen2" or flag("attention_bias"),
-      output_bias=family != "qwen2" and flag("attention_bias"),
-      mlp_bias=family == "llama" and flag("mlp_bias"),
-      qk_norm=family == "qwen3",
-      rope=Rope.from_config(config, max_positions),
-    )
+    return cls(**configs.read(config))
 
   def to_config(self) -> dict[str, Any]:
     """A config from which transformers and `from_config` build this architecture."""
-    config = {
-      "architectures": [_CLASSES[self.family]],
-      "model_type": self.family,
-      "vocab_size": self.vocab_size,
-      "hidden_size": self.width,
-      "intermediate_size": self.mlp_width,
-      "num_hidden_layers": self.layers,
-      "num_attention_heads": self.heads,
-      "num_key_value_heads": self.kv_heads,
-      "head_dim": self.head_dim,
-      "max_position_embeddings": self.max_positions,
-      "hidden_act": "silu",
-      "rms_norm_eps": self.norm_epsilon,
-      "tie_word_embeddings": self.tied,
-      **self.rope.to_config(),
-    }
-    if self.family != "qwen2":
-      config["attention_bias"] = self.qkv_bias
-    if self.family == "llama":
-      config["mlp_bias"] = self.mlp_bias
-    if self.vision is None:
-      return config
-    decoder = {"text_config": config, "tie_word_embeddings": self.tied}
-    return self.vision.to_config() | decoder
-
-
-def _text_config(config: Mapping[str, Any]) -> dict[str, Any]:
-  """The decoder's part of an Idefics3 config, as a config of its own."""
-  if (classes := config.get("architectures")) and classes != [vision.CLASS]:
-    raise checks.unsupported("architectures", classes, vision.CLASS)
-  given = checks.section("text_config", config.get("text_config"))
-  text = {"model_type": "llama", **given}
-  checks.among("text_config.model_type", text["model_type"], [*_CLASSES])
-  # Transformers takes these from the outer config alone.
-  outer = "tie_word_embeddings", "quantization_config"
-  return text | {key: config.get(key) for key in outer} | {"architectures": None}
-
-
-def _refuse_extras(config: Mapping[str, Any], layers: int, max_positions: int) -> None:
-  causal = _CLASSES[config["model_type"]]
-  if (classes := config.get("architectures")) and classes != [causal]:
-    raise checks.unsupported("architectures", classes, causal)
-  if (activation := config.get("hidden_act", "silu")) not in ("silu", "swish"):
-    raise checks.unsupported("hidden_act", activation, "silu")
-  if config.get("quantization_config"):
-    raise UsageError(
-      "A quantised model (quantization_config) is not supported. Use its float32, "
-      "float16 or bfloat16 release."
-    )
-  if config.get("is_causal") is False:
-    raise checks.unsupported("is_causal", False, "causal attention")
-  if overrides := config.get("per_layer_config"):
-    raise checks.unsupported("per_layer_config", overrides, "layers that are all alike")
-
-  kinds = config.get("layer_types")
-  window = config.get("sliding_window", 4096)
-  if kinds is not None:
-    for kind in kinds:
-      checks.among("Layer type", kind, ["full_attention"])
-  elif (
-    config.get("use_sliding_window")
-    and window is not None
-    and checks.whole("sliding_window", window) < max_positions
-    and checks.whole("max_window_layers", config.get("max_window_layers", 28), 0)
-    < layers
-  ):
-    raise checks.unsupported("sliding_window", window, "full attention in every layer")
+    return configs.write(self)

@@ -139,11 +139,19 @@ def attention(
   return unfolded(total.result()[0], heads).astype(queries.dtype)
 
 
+def sees(positions: jax.Array, keys: jax.Array, window: Any) -> jax.Array:
+  """`[B, T, S]`, from the positions of `[B, T]` queries and of `[S]` keys."""
+  distance = positions[..., None] - keys
+  return (distance >= 0) & (window is None or distance < window)
+
+
 def causal(length: int) -> Attend:
   """Dense attention for short contexts that start at position 0 and have no cache."""
 
-  def attend(queries: jax.Array, keys: jax.Array, values: jax.Array, cache: Any) -> Any:
-    own = entry(keys, values)
-    return attention(queries, [(own, jnp.tri(length, dtype=bool)[None])]), own
+  def attend(
+    queries: Any, keys: Any, values: Any, cache: Any, window: Any = None
+  ) -> Any:
+    own, at = entry(keys, values), jnp.arange(length)
+    return attention(queries, [(own, sees(at[None], at, window))]), own
 
   return attend

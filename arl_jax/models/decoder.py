@@ -10,10 +10,20 @@ from etils import epath
 from flax import traverse_util
 
 from arl_jax.errors import UsageError
-from arl_jax.models import attention, encoder, hub, layout, loading, products
+from arl_jax.models import (
+  attention,
+  delta_net,
+  encoder,
+  experts,
+  hub,
+  layout,
+  loading,
+  products,
+)
 from arl_jax.models.architecture import Architecture
-from arl_jax.models.interface import Attend, Embedded, Model, Params, no_encoder
-from arl_jax.models.network import UNSTACKED, Network, Options
+from arl_jax.models.interface import Attend, Cache, Embedded, Model, Params, no_encoder
+from arl_jax.models.modules import UNSTACKED, Options
+from arl_jax.models.network import Network
 from arl_jax.models.vision import Vision
 
 TRAIN_ALL = Options()
@@ -22,7 +32,7 @@ _IMAGE, _BORDER, _WHOLE = "<image>", "<fake_token_around_image>", "<global-img>"
 
 
 class Decoder(Model):
-  """A Llama, Qwen2 or Qwen3 decoder, with any image encoder. It holds no weights.
+  """A decoder of any supported family, with any image encoder. It holds no weights.
 
   The weights are `embedding`, `head` (unless tied), `norm`, `layers`, and `frozen` (if
   there are frozen layers). The last two have a leading axis of layers. An image
@@ -53,6 +63,15 @@ class Decoder(Model):
         f"model's {architecture.layers} layers to train. Use at most "
         f"{architecture.layers - 1}."
       )
+    if options.frozen_layers % (period := architecture.period):
+      raise UsageError(
+        f"This model's recurrent layers come in blocks of {period} layers. Make "
+        f"model.frozen_layers a multiple of {period}."
+      )
+    if architecture.delta:
+      self._states = delta_net.state(architecture.delta, architecture.layers // period)
+    if architecture.experts:
+      self._routes = experts.routes(architecture.experts, architecture.layers)
     self.architecture = architecture
     self.options = options
     self.source = source
@@ -65,7 +84,7 @@ class Decoder(Model):
     """Random float32 weights, whose first policy is close to uniform."""
     network = Network(self.architecture, self.options, attention.causal(1))
     zeros = jnp.zeros((1, 1), jnp.int32)
-    params = dict(network.init(key, zeros, zeros, None)["params"])
+    params = dict(network.init(key, zeros, zeros, Cache())["params"])
     if self.vision:
       image = jnp.zeros((1, self.vision.size, self.vision.size, 3))
       drawn = self._encoder().init(jax.random.fold_in(key, 1), image)
@@ -87,8 +106,11 @@ class Decoder(Model):
       "params": self._stop_frozen(params),
       UNSTACKED: params.get(UNSTACKED, {}),
     }
-    hidden, entries = network.apply(variables, tokens, positions, cache, embedded)
-    return hidden, entries
+    given = cache if isinstance(cache, Cache) else Cache(cache)
+    hidden, new = cast(
+      Any, network.apply(variables, tokens, positions, given, embedded)
+    )
+    return hidden, new if given is cache else new.attention
 
   def see(self, params: Params, images: jax.Array) -> jax.Array:
     network = self._encoder()
@@ -150,7 +172,9 @@ class Decoder(Model):
       for path, x in traverse_util.flatten_dict(shapes).items()
       if not layout.is_adapter(path)
     }
-    weights = loading.read(self.source, wanted, self.options.frozen_layers)
+    weights = loading.read(
+      self.source, self.architecture, wanted, self.options.frozen_layers
+    )
     if adapters := {path: places[path] for path in places if path not in wanted}:
 
       def draw(key: jax.Array) -> dict[layout.Path, jax.Array]:
@@ -174,7 +198,7 @@ class Decoder(Model):
     ids = {**self.other_ids, "eos_token_id": stops}
     hub.write_json(path / hub.GENERATION_CONFIG, ids)
     config = {**self.architecture.to_config(), **ids, "dtype": "float32"}
-    if self.vision:
+    if "text_config" in config:
       config["text_config"] |= ids
     hub.write_json(path / hub.CONFIG, config)
 

@@ -6,9 +6,9 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from arl_jax.models import attention, network, products
+from arl_jax.models import attention, modules, network, products
 from arl_jax.models.architecture import Architecture
-from arl_jax.models.network import Options, Projection
+from arl_jax.models.modules import Options, Projection
 from arl_jax.models.vision import Vision
 
 
@@ -74,7 +74,7 @@ class Encoder(nn.Module):
     stream += self.param("positions", small, (side**2, v.width), jnp.float32)
     if v.layers:
       stream, _ = nn.scan(
-        network.recomputed(Layer, self.options),
+        modules.recomputed(Layer, self.options),
         variable_axes={"params": 0},
         split_rngs={"params": True},
         length=v.layers,

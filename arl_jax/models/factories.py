@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from arl_jax.errors import UsageError, located
-from arl_jax.models import checks, hub, vision
+from arl_jax.models import checks, hub, naming, vision
 from arl_jax.models.architecture import Architecture
 from arl_jax.models.decoder import TRAIN_ALL, Decoder
-from arl_jax.models.network import Options
+from arl_jax.models.modules import Options
 
 
 def tiny(
@@ -90,7 +90,10 @@ def pretrained(
     architecture = Architecture.from_config(config)
     if architecture.vision:
       vision.check_preprocessor(hub.read_json(source, hub.PREPROCESSOR_CONFIG) or {})
-    stop_ids = dict.fromkeys(_stop_ids(config) + _stop_ids(generation))
+    text = config["text_config"] if naming.is_wrapped(architecture) else {}
+    stop_ids = dict.fromkeys(
+      y for x in (config, text, generation) for y in _stop_ids(x)
+    )
   return Decoder(
     architecture,
     options,

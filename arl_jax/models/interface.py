@@ -2,26 +2,61 @@
 
 import abc
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import jax
+import jax.numpy as jnp
 
 from arl_jax.errors import UsageError
 
 Params = Any
 """A tree of arrays, in nested dicts."""
 
-Attend = Callable[[jax.Array, jax.Array, jax.Array, Any], tuple[jax.Array, Any]]
+Attend = Callable[..., tuple[jax.Array, Any]]
 """`attend(queries, keys, values, cache) -> (output, entry)`: one layer's attention.
 
 Queries are `[B, T, heads, head_dim]`; keys and values `[B, T, kv_heads, head_dim]`;
 the output has the queries' shape. Scores are divided by `sqrt(head_dim)`. `cache` and
 `entry` are trees (perhaps `None`) that the model passes along without looking inside.
+A fifth argument, perhaps traced, is a sliding window: the tokens that a query sees.
 On a mesh, `attend.by_batch(x)` keeps a `[B, ...]` activation split along B.
 """
 
 Embedded = tuple[jax.Array, jax.Array]
 """Vectors `[B, T, width]`, and a mask `[B, T]` of the tokens that they stand in for."""
+
+
+class Cache(NamedTuple):
+  """What the built-in decoder's layers take, and return for their own tokens.
+
+  Attributes:
+    attention: The `cache` of `Model.hidden`, or its entries.
+    states: A tree for each recurrent layer of a block, with a leading axis of blocks.
+    routes: `[B, T, layers, chosen]`, as in `Tokens`.
+  """
+
+  attention: Any = None
+  states: Any = ()
+  routes: Any = None
+
+
+class Runs(NamedTuple):
+  """The `count` sequences in a row. Each `each` of them go on from one state.
+
+  The first three fields are `[B, T]`, as in `packing.Slots`.
+  """
+
+  row: jax.Array
+  offset: jax.Array
+  live: jax.Array
+  count: int = 1  # type: ignore[assignment]
+  each: int = 1
+
+  @classmethod
+  def whole(cls, lengths: jax.Array, size: int) -> "Runs":
+    """Rows of so many slots that each begin with one sequence."""
+    offset = jnp.broadcast_to(jnp.arange(size), (len(lengths), size))
+    return cls(0 * offset, offset, offset < lengths[:, None])
 
 
 class ImageShape(Protocol):
@@ -54,6 +89,9 @@ class Model(abc.ABC):
   reads_vectors: bool = False
   vision: ImageShape | None = None
   _casts: tuple[str, ...] = ()  # Keys of weights that `hidden` can cast by itself.
+  # With either of these shapes, `hidden` takes and returns a `Cache`.
+  _states: Any = ()  # Of one sequence.
+  _routes: Any = None  # Of one token.
 
   @abc.abstractmethod
   def init(self, key: jax.Array) -> Params:

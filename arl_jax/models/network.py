@@ -1,54 +1,27 @@
-"""The decoder's arithmetic, as Flax modules."""
+"""The decoder's layers, which are put together from its architecture's parts."""
 
-import dataclasses
 import math
 from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from jax.ad_checkpoint import checkpoint_name
 
-from arl_jax.models import attention, checks, products, rope, segments
+from arl_jax.models import delta_net, experts, products, rope
 from arl_jax.models.architecture import Architecture
-from arl_jax.models.interface import Attend, Embedded
+from arl_jax.models.interface import Attend, Cache, Embedded
+from arl_jax.models.modules import (
+  UNSTACKED,
+  Norm,
+  Options,
+  Projection,
+  Weight,
+  recomputed,
+)
 
+_ENDLESS = 2**30  # The window of a layer that has none.
 _FIRST_LOGIT_SCALE = 0.1
 """The standard deviation of initial logits, so the first policy is nearly uniform."""
-
-UNSTACKED = "unstacked"
-"""An optional collection that holds each stacked kernel as a tuple of matrices."""
-
-_PROJECTED = "projected"
-
-
-@dataclasses.dataclass(frozen=True)
-class Options:
-  """Gradient checkpointing, LoRA and frozen layers.
-
-  Attributes:
-    remat: Gradient checkpointing: keep only each layer's input for the backward pass.
-    lora_rank: Above 0, only adapters of this rank are trained (arXiv:2106.09685).
-    lora_alpha: An adapter's output is multiplied by `lora_alpha / lora_rank`.
-    frozen_layers: Above 0, the embedding, any image encoder and this many of the
-      lowest layers are not trained, and the backward pass ends above them.
-  """
-
-  remat: bool = False
-  lora_rank: int = 0
-  lora_alpha: float = 16.0
-  frozen_layers: int = 0
-
-  def __post_init__(self) -> None:
-    checks.boolean("model.remat", self.remat)
-    checks.whole("model.lora_rank", self.lora_rank, 0)
-    checks.positive("model.lora_alpha", self.lora_alpha)
-    checks.whole("model.frozen_layers", self.frozen_layers, 0)
-
-  @property
-  def lora_scale(self) -> float:
-    """The factor on an adapter's output."""
-    return self.lora_alpha / self.lora_rank if self.lora_rank else 0.0
 
 
 def embedding_scale(architecture: Architecture) -> float:
@@ -57,69 +30,94 @@ def embedding_scale(architecture: Architecture) -> float:
   return small if architecture.tied else 1.0
 
 
-def recomputed(layer: type[nn.Module], options: Options) -> Any:
-  """A layer with gradient checkpointing: full with `remat`, and otherwise partial."""
-  # Even without `remat`, only projections' and attention's results are kept. The rest
-  # is cheaper to compute again than to store and fetch, and is most of the memory.
-  kept = jax.checkpoint_policies.save_only_these_names(_PROJECTED, segments.ATTENDED)
-  return nn.remat(layer, prevent_cse=False, policy=None if options.remat else kept)
-
-
-class Norm(nn.Module):
-  """RMS norm over the last axis of `[B, T, ...]`, computed and returned in float32."""
-
-  epsilon: float
-  dtype: Any
-
-  @nn.compact
-  def __call__(self, x: jax.Array) -> jax.Array:
-    scale = self.param("scale", nn.initializers.ones, x.shape[-1:], jnp.float32)
-    # Tokens in one axis: with a first axis of 1, a CPU's backward pass is slow.
-    rows = x.astype(jnp.float32).reshape(-1, *x.shape[2:])
-    rows *= jax.lax.rsqrt(jnp.mean(rows * rows, -1, keepdims=True) + self.epsilon)
-    return (rows * scale.astype(self.dtype)).reshape(x.shape)
-
-
-class Projection(nn.Module):
-  """An affine map from `[B, T, *inputs]` to `[B, T, *outputs]`, perhaps with LoRA.
-
-  A weight is `[*outputs, *inputs]`. It keeps its head axes, so that sharding never cuts
-  a head, and is flattened for the product, since XLA's fast kernels want matrices.
-  """
-
-  outputs: tuple[int, ...]
-  bias: bool
-  options: Options
-  dtype: Any = None  # By default, that of the weights.
-
-  @nn.compact
-  def __call__(self, x: jax.Array, layer: jax.Array) -> jax.Array:
-    rows, inputs = x.shape[:2], x.shape[2:]
-    fan_in, rank = math.prod(inputs), self.options.lora_rank
-    normal, zeros = nn.initializers.normal(fan_in**-0.5), nn.initializers.zeros
-
-    def weight(name: str, init: Any, *shape: int) -> jax.Array:
-      value = self.param(name, init, shape, jnp.float32)
-      return value if self.dtype is None else value.astype(self.dtype)
-
-    kernel = weight("kernel", normal, *self.outputs, *inputs)
-    x = x.reshape(-1, fan_in).astype(kernel.dtype)
-    if self.has_variable(UNSTACKED, "kernel"):
-      y = products.project_one_of(x, self.get_variable(UNSTACKED, "kernel"), layer)
-    else:
-      y = products.project(x, kernel.reshape(-1, fan_in), x.dtype)
-    if self.bias:
-      y += weight("bias", zeros, *self.outputs).reshape(-1)
-    if rank:
-      down = weight("lora_a", normal, rank, *inputs).reshape(rank, fan_in)
-      up = weight("lora_b", zeros, *self.outputs, rank).reshape(-1, rank)
-      y += (x @ down.T * self.options.lora_scale) @ up.T
-    kept = checkpoint_name(attention.widened(y), _PROJECTED)
-    return kept.astype(x.dtype).reshape(*rows, *self.outputs)
-
-
 class Layer(nn.Module):
-  """Attention, then a gated MLP, each added to a float32 residual stream."""
+  """Attention or a delta net, and then an MLP or experts, added to a float32 stream."""
+
+  architecture: Architecture
+  options: Options
+  attend: Attend
+  dtype: Any
+  recurrent: bool = False
+
+  @nn.compact
+  def __call__(self, stream: jax.Array, inputs: Any, rotations: Any) -> Any:
+    """`inputs` are the layer's place in its stack, its window and its `Cache`."""
+    a, (number, window, cache) = self.architecture, inputs
+    parts, routes = _Parts(self, number), None
+    x = parts.norm("attention_norm", stream)
+    if self.recurrent:
+      output, entry = delta_net.mix(parts, x, cache.states)
+    else:
+      output, entry = parts.attention(x, window, rotations, cache.attention)
+    stream += parts.residual("after_attention_norm", output)
+    x = parts.norm("mlp_norm", stream)
+    if a.experts:
+      output, routes = experts.mixture(parts, x, cache.routes)
+    else:
+      output = parts.mlp(x)
+    return stream + parts.residual("after_mlp_norm", output), Cache(entry, (), routes)
+
+
+class _Parts:
+  """Makes the modules of one call of a layer."""
+
+  def __init__(self, layer: Layer, number: jax.Array):
+    self.architecture, self.attend = layer.architecture, layer.attend
+    self.dtype, self._options, self._number = layer.dtype, layer.options, number
+
+  def weight(self, name: str, init: Any, *shape: int) -> jax.Array:
+    return Weight(name=name)(init, shape).astype(self.dtype)
+
+  def norm(self, name: str, x: jax.Array) -> jax.Array:
+    a = self.architecture
+    return Norm(a.norm_epsilon, self.dtype, a.norm_offset, name=name)(x)
+
+  def project(self, name: str, x: jax.Array, bias: bool, *outputs: int) -> jax.Array:
+    # Left to itself, XLA may gather the batch's activations in place of the weights.
+    split = getattr(self.attend, "by_batch", lambda x: x)
+    projection = Projection(outputs, bias, self._options, self.dtype, name=name)
+    return split(projection(split(x), self._number))
+
+  def residual(self, name: str, x: jax.Array) -> jax.Array:
+    x = self.norm(name, x) if self.architecture.post_norms else x.astype(jnp.float32)
+    return x * self.architecture.residual_multiplier
+
+  def attention(self, x: jax.Array, window: Any, rotations: Any, cache: Any) -> Any:
+    a, size = self.architecture, self.architecture.head_dim
+    both = self.project("query", x, a.qkv_bias, a.heads, size * (1 + a.gated_attention))
+    keys = self.project("key", x, a.qkv_bias, a.kv_heads, size)
+    values = self.project("value", x, a.qkv_bias, a.kv_heads, size)
+    queries, rotation = both[..., :size], rotations[0]
+    if a.qk_norm:
+      queries, keys = self.norm("query_norm", queries), self.norm("key_norm", keys)
+    if a.windows and a.window_rope:
+      rotation = jax.tree.map(
+        lambda *x: jnp.where(window < _ENDLESS, x[1], x[0]), *rotations
+      )
+    scale = a.attention_scale * size**0.5 if a.attention_scale else 1.0
+    queries = (rope.rotate(queries, rotation) * scale).astype(values.dtype)
+    keys = rope.rotate(keys, rotation).astype(values.dtype)
+    output, entry = self.attend(
+      queries, keys, values, cache, *[window] * bool(a.windows)
+    )
+    if a.gated_attention:
+      output *= nn.sigmoid(both[..., size:])
+    return self.project("output", output, a.output_bias, a.width), entry
+
+  def mlp(self, x: jax.Array) -> jax.Array:
+    a = self.architecture
+    if a.fused_mlp:
+      gate, up = jnp.unstack(
+        self.project("gate_up", x, a.mlp_bias, 2, a.mlp_width), axis=2
+      )
+    else:
+      gate, up = (self.project(y, x, a.mlp_bias, a.mlp_width) for y in ("gate", "up"))
+    inner = {"silu": nn.silu, "gelu": nn.gelu}[a.activation](gate) * up
+    return self.project("down", inner, a.mlp_bias, a.width)
+
+
+class Block(nn.Module):
+  """A few recurrent layers and then one with attention, named by their places."""
 
   architecture: Architecture
   options: Options
@@ -127,47 +125,29 @@ class Layer(nn.Module):
   dtype: Any
 
   @nn.compact
-  def __call__(
-    self,
-    stream: jax.Array,
-    number: jax.Array,
-    cache: Any,
-    rotation: tuple[jax.Array, jax.Array],
-  ) -> tuple[jax.Array, Any]:
-    a = self.architecture
-
-    def norm(name: str, x: jax.Array) -> jax.Array:
-      return Norm(a.norm_epsilon, self.dtype, name=name)(x)
-
-    def project(name: str, x: jax.Array, bias: bool, *outputs: int) -> jax.Array:
-      # Left to itself, XLA may gather the batch's activations in place of the weights.
-      split = getattr(self.attend, "by_batch", lambda x: x)
-      projection = Projection(outputs, bias, self.options, self.dtype, name=name)
-      return split(projection(split(x), number))
-
-    x = norm("attention_norm", stream)
-    queries = project("query", x, a.qkv_bias, a.heads, a.head_dim)
-    keys = project("key", x, a.qkv_bias, a.kv_heads, a.head_dim)
-    values = project("value", x, a.qkv_bias, a.kv_heads, a.head_dim)
-    if a.qk_norm:
-      queries, keys = norm("query_norm", queries), norm("key_norm", keys)
-    queries = rope.rotate(queries, rotation).astype(values.dtype)
-    keys = rope.rotate(keys, rotation).astype(values.dtype)
-    attended, entry = self.attend(queries, keys, values, cache)
-    stream += project("output", attended, a.output_bias, a.width)
-
-    x = norm("mlp_norm", stream)
-    gate = project("gate", x, a.mlp_bias, a.mlp_width)
-    up = project("up", x, a.mlp_bias, a.mlp_width)
-    stream += project("down", nn.silu(gate) * up, a.mlp_bias, a.width)
-    return stream, entry
+  def __call__(self, stream: jax.Array, inputs: Any, rotations: Any) -> Any:
+    (number, window, cache), period, outputs = inputs, self.architecture.period, []
+    states = [*(cache.states or [None] * (period - 1)), None]
+    fields = self.architecture, self.options, self.attend, self.dtype
+    for i in range(period):
+      layer = recomputed(Layer, self.options, True)(
+        *fields, i < period - 1, name=str(i)
+      )
+      own = Cache(
+        cache.attention, states[i], jax.tree.map(lambda x, i=i: x[i], cache.routes)
+      )
+      stream, output = layer(stream, (number, window, own), rotations)
+      outputs.append(output)
+    *entries, entry = (x.attention for x in outputs)
+    routes = jax.tree.map(lambda *x: jnp.stack(x), *(x.routes for x in outputs))
+    return stream, Cache(entry, tuple(entries), routes)
 
 
 class Network(nn.Module):
   """Tokens to final hidden states: `Model.hidden` describes the call.
 
-  Layers are stacked on a leading axis and run by `scan`, so compile time does not grow
-  with depth. Frozen layers are a stack of their own, below the trained one.
+  Layers, or blocks of them, are stacked on a leading axis and run by `scan`, so compile
+  time does not grow with depth. Frozen layers are a stack of their own.
   """
 
   architecture: Architecture
@@ -179,10 +159,11 @@ class Network(nn.Module):
     self,
     tokens: jax.Array,
     positions: jax.Array,
-    cache: Any,
+    cache: Cache,
     embedded: Embedded | None = None,
-  ) -> tuple[jax.Array, Any]:
-    a, frozen = self.architecture, self.options.frozen_layers
+  ) -> tuple[jax.Array, Cache]:
+    a = self.architecture
+    blocks, frozen = a.layers // a.period, self.options.frozen_layers // a.period
     shape = (a.vocab_size, a.width)
     small = nn.initializers.normal(_FIRST_LOGIT_SCALE / math.sqrt(a.width))
     init = nn.initializers.normal(embedding_scale(a))
@@ -190,31 +171,44 @@ class Network(nn.Module):
     if not a.tied:
       self.param("head", small, shape, jnp.float32)
 
-    stream = products.look_up(jnp.asarray(embedding), tokens)
+    stream = products.look_up(jnp.asarray(embedding), tokens) * a.embedding_multiplier
     if embedded is not None:
       vectors, mask = embedded
       stream = jnp.where(mask[..., None], vectors.astype(jnp.float32), stream)
-    rotation, dtype = a.rope.rotation(positions, a.head_dim), embedding.dtype
+    ropes, dtype = (a.rope, a.window_rope), embedding.dtype
+    rotations = [x.rotation(positions, a.head_dim) for x in ropes if x]
+    windows = jnp.array([x or _ENDLESS for x in a.windows]) if a.windows else None
+    if cache.routes is not None:
+      routes = jnp.moveaxis(cache.routes, 2, 0)
+      lead = (blocks, a.period) if a.delta else (blocks,)
+      cache = cache._replace(routes=routes.reshape(*lead, *routes.shape[1:]))
+
+    def run(name: str, options: Options, stream: Any, start: int, stop: int) -> Any:
+      own = jax.tree.map(lambda x: x[start:stop], (windows, cache))
+      inputs = stream, (jnp.arange(stop - start), *own), rotations
+      inputs = jax.lax.stop_gradient(inputs) if name == "frozen" else inputs
+      return self._stack(name, stop - start, options, dtype)(*inputs)
+
     if frozen:
-      lower = jax.lax.stop_gradient(jax.tree.map(lambda x: x[:frozen], cache))
-      cache = jax.tree.map(lambda x: x[frozen:], cache)
-      stack = self._stack("frozen", frozen, Options(), dtype)
-      outputs = stack(stream, jnp.arange(frozen), lower, rotation)
-      stream, lower_entries = jax.lax.stop_gradient(outputs)
-    trained = self._stack("layers", a.layers - frozen, self.options, dtype)
-    stream, entries = trained(stream, jnp.arange(a.layers - frozen), cache, rotation)
+      stream, lower = jax.lax.stop_gradient(run("frozen", Options(), stream, 0, frozen))
+    stream, new = run("layers", self.options, stream, frozen, blocks)
     if frozen:
-      entries = jax.tree.map(lambda *x: jnp.concatenate(x), lower_entries, entries)
-    return Norm(a.norm_epsilon, dtype, name="norm")(stream).astype(dtype), entries
+      new = jax.tree.map(lambda *x: jnp.concatenate(x), lower, new)
+    if new.routes is not None:
+      new = new._replace(
+        routes=jnp.moveaxis(new.routes.reshape(-1, *new.routes.shape[-3:]), 0, 2)
+      )
+    hidden = Norm(a.norm_epsilon, dtype, a.norm_offset, name="norm")(stream)
+    return (hidden / a.logits_divisor).astype(dtype), new
 
   @nn.nowrap
   def _stack(self, name: str, length: int, options: Options, dtype: Any) -> nn.Module:
     return nn.scan(
-      recomputed(Layer, options),
+      Block if self.architecture.delta else recomputed(Layer, options),
       variable_axes={"params": 0},
       split_rngs={"params": True},
       variable_broadcast=UNSTACKED,
-      in_axes=(0, 0, nn.broadcast),
+      in_axes=(0, nn.broadcast),
       length=length,
       check_constancy_invariants=False,  # It would trace each layer a second time.
     )(self.architecture, options, self.attend, dtype, name=name)

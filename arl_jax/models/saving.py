@@ -1,10 +1,12 @@
 """Writes weights in the formats that transformers and PEFT load."""
 
+import copy
 import functools
 import json
 import math
 import os
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 import jax
@@ -14,9 +16,13 @@ from flax import traverse_util
 from jax.experimental import multihost_utils
 
 from arl_jax.errors import UsageError
-from arl_jax.models import hub, layout
+from arl_jax.models import configs, hub, layout, naming
+from arl_jax.models.architecture import Architecture
+from arl_jax.models.checkpoint import Checkpoint
 from arl_jax.models.decoder import Decoder
+from arl_jax.models.families import FAMILIES
 from arl_jax.models.interface import Params
+from arl_jax.models.naming import Naming
 from arl_jax.models.vision import Vision
 
 SHARD_BYTES = 5_000_000_000
@@ -53,7 +59,8 @@ def export(
     folder: Where to write; made if need be.
     adapter_only: Whether to write only the LoRA adapters, in PEFT's format.
     base_name: The hub name or folder of the model that training started from, which an
-      adapter records. By default `decoder.source`.
+      adapter records. An image encoder that was not loaded is copied from there, and
+      without it the text model is written alone. By default `decoder.source`.
 
   Raises:
     UsageError: There is no adapter to write, or the folder cannot take the export.
@@ -70,7 +77,17 @@ def export(
       "load an adapter onto. Leave out --adapter_only."
     )
   _check_folder(out, adapter_only, base_name)
-  tensors = _tensors(decoder, params, adapter_only)
+  names, rest = Naming.of(decoder.architecture), []
+  if naming.is_wrapped(decoder.architecture) and not adapter_only:
+    if base_name:
+      base = Checkpoint(base_name)
+      names, rest = Naming.of(decoder.architecture, base.shapes), _unread(decoder, base)
+    else:
+      decoder = copy.copy(decoder)
+      text = configs.text_config(decoder.architecture.to_config())
+      decoder.architecture = Architecture.from_config(text)
+      names = Naming.of(decoder.architecture)
+  tensors = _tensors(decoder, params, adapter_only, names)
   if jax.process_index() != 0:
     for tensor in tensors:
       tensor.fetch()  # Gathering is a collective.
@@ -80,7 +97,7 @@ def export(
       if adapter_only:
         _write_adapter(out, decoder, tensors, base_name)
       else:
-        _write_model(out, decoder, tensors)
+        _write_model(out, decoder, tensors + rest)
     except OSError as error:
       raise UsageError(f"Could not write to {out}: {error}") from None
   if jax.process_count() > 1:
@@ -107,9 +124,36 @@ def _check_folder(out: epath.Path, adapter_only: bool, base_name: str | None) ->
       )
 
 
-def _tensors(decoder: Decoder, params: Params, adapter_only: bool) -> list[_Tensor]:
+def _unread(decoder: Decoder, base: Checkpoint) -> list[_Tensor]:
+  """The tensors of the base that are no part of the text model."""
+  return [
+    _Tensor(name, shape, functools.partial(base.read, name))
+    for name, shape in base.shapes.items()
+    if re.search(FAMILIES[decoder.architecture.family].unread, name)
+  ]
+
+
+def _by_expert(tensors: list[_Tensor]) -> Iterator[_Tensor]:
+  """The tensors, with those of all experts split. Each is still fetched only once."""
+  fetched = functools.lru_cache(1)(lambda tensor: tensor.fetch())
+
+  def part(tensor: _Tensor, expert: int, count: int, i: int) -> np.ndarray:
+    return np.split(fetched(tensor)[expert], count)[i]
+
+  for x in tensors:
+    if not (experts := naming.expert_tensors(x.name, x.shape[0])):
+      yield x
+    for expert, names in enumerate(experts):
+      shape = x.shape[1] // len(names), x.shape[2]
+      for i, name in enumerate(names):
+        yield _Tensor(name, shape, functools.partial(part, x, expert, len(names), i))
+
+
+def _tensors(
+  decoder: Decoder, params: Params, adapter_only: bool, named: Naming
+) -> list[_Tensor]:
   weights = traverse_util.flatten_dict(params)
-  names = layout.stored_names(weights, decoder.options.frozen_layers)
+  names = named.tensors(weights, decoder.options.frozen_layers)
 
   def stored(path: layout.Path, layer: int) -> np.ndarray:
     x = weights[path][layer] if layout.is_stacked(path) else weights[path]
@@ -125,7 +169,7 @@ def _tensors(decoder: Decoder, params: Params, adapter_only: bool) -> list[_Tens
     update = decoder.options.lora_scale * stored(b, layer) @ stored(a, layer)
     return stored(path, layer) + update
 
-  return [
+  tensors = [
     _Tensor(
       f"base_model.model.{name}" if adapter_only else name,
       layout.stored_shape(path, x.shape),
@@ -135,6 +179,8 @@ def _tensors(decoder: Decoder, params: Params, adapter_only: bool) -> list[_Tens
     if layout.is_adapter(path) == adapter_only
     for layer, name in enumerate(names[path])
   ]
+  splits = FAMILIES[decoder.architecture.family].splits_experts
+  return [*_by_expert(tensors)] if splits else tensors
 
 
 def _write_model(out: epath.Path, decoder: Decoder, tensors: list[_Tensor]) -> None:
@@ -171,16 +217,23 @@ def _write_adapter(
     "lora_alpha": options.lora_alpha,
     "lora_dropout": 0.0,
     "bias": "none",
-    "target_modules": layout.PROJECTIONS,
   }
-  layers = range(options.frozen_layers, decoder.architecture.layers)
-  if decoder.vision:
-    # The image encoder has modules of the same names, and no adapters.
-    numbers, names = "|".join(map(str, layers)), "|".join(layout.PROJECTIONS)
-    config["target_modules"] = rf".*text_model\.layers\.({numbers})\.\w+\.({names})"
-    config["task_type"] = None
-  elif options.frozen_layers:
-    config["layers_to_transform"] = list(layers)
+  a, layers = (
+    decoder.architecture,
+    range(options.frozen_layers, decoder.architecture.layers),
+  )
+  modules = sorted({x.name.split(".")[-3] for x in tensors})
+  if a.vision or a.experts or naming.is_wrapped(a):
+    # An image encoder and experts have modules of the same names, and no adapters.
+    full = (x.name.removeprefix("base_model.model.").rsplit(".", 2)[0] for x in tensors)
+    modules = sorted({re.sub(r"\.\d+\.", ".N.", x) for x in full})
+    pattern = "|".join(map(re.escape, modules))
+    config["target_modules"] = pattern.replace("N", f"({'|'.join(map(str, layers))})")
+    config["task_type"] = None if a.vision or naming.is_wrapped(a) else "CAUSAL_LM"
+  else:
+    config["target_modules"] = modules
+    if options.frozen_layers:
+      config["layers_to_transform"] = list(layers)
   _write_together(out, {hub.ADAPTER_WEIGHTS: tensors})
   hub.write_json(out / hub.ADAPTER_CONFIG, config)
 

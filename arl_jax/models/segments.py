@@ -120,7 +120,9 @@ def within(
   range of that, `[start, stop)`. A layer without a cache returns its entry for one.
   """
 
-  def attend(queries: jax.Array, keys: jax.Array, values: jax.Array, cache: Any) -> Any:
+  def attend(
+    queries: Any, keys: Any, values: Any, cache: Any, window: Any = None
+  ) -> Any:
     batch, length, heads, dim = queries.shape
     own = attention.entry(attention.widened(keys), attention.widened(values))
     how = PORTABLE if dim & (dim - 1) else kernel  # Fused ones need a power of two.
@@ -140,7 +142,11 @@ def within(
     blocks: KeyValues = jax.tree.map(joined, *parts)
     count = blocks.keys.shape[1]
     offset = count * size - length - -length % size
-    ends = *shared, offset + first, offset + 1 + jnp.arange(length)
+    (start, stop), own_start, own_stop = shared, first, 1 + jnp.arange(length)
+    if window is not None:
+      own_start = jnp.maximum(first, own_stop - window)
+      start = jnp.maximum(start, stop - (window - (own_stop - first)))
+    ends = start, stop, offset + own_start, offset + own_stop
     spans = [
       padded(jnp.broadcast_to(x, first.shape), 1)[:, None, :, None] for x in ends
     ]

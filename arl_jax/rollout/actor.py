@@ -103,6 +103,10 @@ class Actor:
     state, generation = self.generate(params, state, inputs)
     return self.step_env(params.start.env_params, state, generation, keys)
 
+  def routes(self, params: Any) -> Any:
+    """`Prefixes.routes`, from what `reset` gave."""
+    return params.prefixes.routes
+
   def finish(self, state: ActorState, trajectory: Trajectory) -> Trajectory:
     """The trajectory, with whatever else the last state has to add to it."""
     return trajectory

@@ -76,6 +76,7 @@ class Rollout(abc.ABC):
     longest: The most tokens in a context.
     members: The names of the values of `Episodes.member`, if it has several.
     difficulty: The environment's, or that of each member of a mixture.
+    tool_episodes: The tools and messages of the last step's episodes, by their seeds.
   """
 
   jittable: bool
@@ -86,6 +87,7 @@ class Rollout(abc.ABC):
   longest: int
   members: tuple[str, ...] = ()
   difficulty: Any = 1
+  tool_episodes: Any = None
 
   @abc.abstractmethod
   def draw_tasks(self, spec: BatchSpec) -> Tasks:

@@ -40,8 +40,9 @@ def blank(
   task, seed = jnp.zeros(count, jnp.uint32), jnp.zeros((count, 2), jnp.uint32)
   by_row = jnp.zeros(count * shape.contexts, jnp.int32)
   tokens = padding(policy, len(by_row), shape.row)
+  prefix = jnp.zeros((groups, shape.prefix), jnp.int32)
   return Trajectory(
-    Prefixes(jnp.zeros((groups, shape.prefix), jnp.int32), ints[:groups]),
+    Prefixes(prefix, ints[:groups], policy.no_routes(*prefix.shape)),
     Rows(tokens, by_row, by_row, jnp.zeros(len(by_row))),
     Turns(
       rewards=dict.fromkeys(rewards, by_turn),

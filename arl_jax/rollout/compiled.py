@@ -109,6 +109,7 @@ class CompiledRollout(Rollout):
       answer=buffer.answer,
       given=tasks.given | ({"levels": levels} if env.members else {}) or None,
     )
+    prefixes = Prefixes(prefixes.ids, prefixes.length, actor.routes(params))
     played = Trajectory(prefixes, buffer.trimmed(blank.rows), buffer.turns, episodes)
     return actor.finish(state, played), last
 

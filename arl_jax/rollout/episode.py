@@ -15,6 +15,7 @@ from arl_jax.sampling import vectors
 from arl_jax.sampling.policy import Policy
 from arl_jax.sampling.trie import TrieActions
 from arl_jax.text.framing import Framing
+from arl_jax.text.messages import Results, Tools
 from arl_jax.trajectory import Ending, Tokens
 
 TOO_LONG = "too_long"
@@ -61,6 +62,13 @@ class Record(NamedTuple):
   turns: Sequence[Turn]
   bootstrap: float
   restarts: int
+  tools: Tools
+  shown: Sequence[str]
+
+
+def step_message(text: str, results: Any, from_tool: bool, tools: Tools) -> str:
+  """A step's text, as `Results` if it comes from any of these tools."""
+  return Results(results or [("tool", text)]) if from_tool and tools else text
 
 
 def too_long(rules: EpisodeConfig, text: str) -> str:
@@ -95,6 +103,7 @@ class Episode:
     action: The command in them.
     rows: The finished rows.
     turns: The turns played.
+    shown: If it has tools, the message before each turn, as the agent saw it.
     bootstrap: The critic's estimate, if the token limit cut it short.
   """
 
@@ -110,6 +119,8 @@ class Episode:
     self.pixels: list[np.ndarray] = []
     self.rows: list[Tokens] = []
     self.turns: list[Turn] = []
+    self.shown: list[str] = []
+    self._tools: Tools = ()
     self.fresh, self.asked, self.bootstrap = True, False, 0.0
     if isinstance(answer, Fault):
       self._fail(answer)
@@ -132,19 +143,20 @@ class Episode:
   def record(self, restarts: int) -> Record:
     """What the batch keeps."""
     end = self.ending, self.fault, self.action if self.fault else None
-    return Record(*end, self.first, self.rows, self.turns, self.bootstrap, restarts)
+    played = self.first, self.rows, self.turns, self.bootstrap
+    return Record(*end, *played, restarts, self._tools, self.shown)
 
   def add_reply(self, written: Reply) -> str | None:
     """Records the agent's part of a turn. Returns the command, unless it was cut."""
-    self.fresh, self.pending = False, []
+    prompt, self.fresh, self.pending = self.pending, False, []
     if written.cut:
       self.ending, self.bootstrap = Ending.TOKEN_LIMIT, written.bootstrap
       return None
     self.reply, self._exhausted = written.ids, written.exhausted
-    self.action = self._command(written)
+    self.action = self._command(written, prompt)
     return self.action
 
-  def _command(self, written: Reply) -> str:
+  def _command(self, written: Reply, prompt: list[int]) -> str:
     command = self.reply[written.command_start :]
     if self.legal:
       return self.legal[tuple(command)]
@@ -152,7 +164,8 @@ class Episode:
     text = actions.chat.vocabulary.decode(command[: written.command_length])
     if marker := actions.config.command_end:
       text = text.partition(marker)[0]
-    return text.removeprefix(actions.chat.reply_lead)
+    text = text.removeprefix(actions.chat.reply_lead)
+    return text if written.command_start else actions.chat.after_thought(prompt, text)
 
   def add_observation(self, answer: Seen | Fault) -> None:
     """Records the environment's answer to the command."""
@@ -174,9 +187,12 @@ class Episode:
       self._offer(seen)
       image, action = self._placed(seen.image), self._longest_action
       room = self._window.room(self.reply + image, action)
-      self.pending = self._rules.framing.later(
-        seen.text, self._tools, seen.from_tool, room, image
+      message = step_message(seen.text, seen.results, seen.from_tool, self._tools)
+      earlier = any(isinstance(x, Results) for x in self.shown)
+      self.pending, shown = self._rules.framing.later(
+        message, room, image, reply=self.action or "", earlier=earlier
       )
+      self.shown += [shown] * bool(self._tools)
       if kept := self._window.advance(self.reply, self.pending, action, seen.closes):
         self.fresh, self.pending = True, self.first + kept
 
@@ -194,7 +210,10 @@ class Episode:
       self._fail(Fault(TOO_LONG, detail))
       return
     self.ending, self.first, self._tools = Ending.RUNNING, first, seen.tools
-    self.pending = first
+    self.pending, self.shown = (
+      first,
+      [rules.framing.note + seen.text] * bool(seen.tools),
+    )
     self._window = Window(len(first), rules.size, rules.config, rules.windowing)
     self._offer(seen)
 

@@ -62,6 +62,9 @@ class ActorWrapper(Actor):
   def reset(self, snapshot: Snapshot, start: Start) -> tuple[Any, ActorState]:
     return self.inner.reset(snapshot, start)
 
+  def routes(self, params: Any) -> Any:
+    return self.inner.routes(params)
+
   def finish(self, state: ActorState, trajectory: Trajectory) -> Trajectory:
     return self.inner.finish(state, trajectory)
 
@@ -75,7 +78,8 @@ def swapped(state: ActorState) -> ActorState:
   def swap(x: Any) -> Any:
     if not isinstance(x, KVCache):
       return x
-    return x.replace(rows=jax.tree.map(lambda y: y.swapaxes(0, 1), x.rows))
+    rows, states = jax.tree.map(lambda y: y.swapaxes(0, 1), (x.rows, x.states))
+    return x.replace(rows=rows, states=states)
 
   return jax.tree.map(swap, state, is_leaf=lambda x: isinstance(x, KVCache))
 

@@ -37,6 +37,7 @@ class Played(NamedTuple):
   group: Group
   prefix: list[int]
   episodes: Sequence[Record]
+  routes: np.ndarray | None = None  # Of the prefix.
 
 
 def ready(

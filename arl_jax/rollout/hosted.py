@@ -115,6 +115,7 @@ class HostedRollout(Rollout):
       stride=1 if self.engine.placement.alone else jax.process_count(),
     )
     self.in_play: set[int] = set()
+    self.tool_episodes, self._step = {}, -1
     self._playing = self._new_playing()
 
   def draw_tasks(self, spec: BatchSpec) -> Tasks:
@@ -163,6 +164,7 @@ class HostedRollout(Rollout):
     self.in_play -= {x.group.number for x in played}
     if not self.in_play:  # So that nothing of this batch can change the next.
       self._playing = self._new_playing()
+    self._remember(played, int(snapshot.step))
     faults = self._count_faults(played, int(snapshot.step))
     trajectory = self._zeros(tables.shape_for(played, self._most))
     tables.fill(trajectory, played, self.env.tasks.sources, self.env.reward)
@@ -186,6 +188,15 @@ class HostedRollout(Rollout):
     """A batch in a larger shape; by default the largest."""
     zeros = self._zeros(shape, *trajectory.turns.rewards)
     return tables.copy_into(zeros, jax.device_get(trajectory))
+
+  def _remember(self, played: Sequence[Played], step: int) -> None:
+    if step != self._step:
+      self.tool_episodes.clear()
+    self._step = step
+    for part in played:
+      for key, x in zip(part.group.keys.tolist(), part.episodes, strict=True):
+        if x.tools:
+          self.tool_episodes[tuple(key)] = x.tools, x.shown
 
   def _zeros(self, shape: Shape | None, *rewards: str) -> Any:
     return tables.zeros(functools.partial(self.blank, shape, rewards))

@@ -48,9 +48,11 @@ def fill(
   size = len(facts.turns) // len(tables.prefixes.length)
   facts.group[:], facts.difficulty[:] = np.arange(len(facts.turns)) // size, 1
   facts.ending[:] = Ending.FAILURE
-  for i, (group, prefix, episodes) in enumerate(played):
+  for i, (group, prefix, episodes, routes) in enumerate(played):
     tables.prefixes.ids[i, : len(prefix)] = prefix
     tables.prefixes.length[i] = len(prefix)
+    if routes is not None:
+      tables.prefixes.routes[i, : len(routes)] = routes
     mine, source = slice(i * size, (i + 1) * size), sources[group.source]
     facts.task[mine], facts.task_seed[mine] = source.hash(group.task), group.task_seed
     facts.seed[mine], facts.member[mine] = group.keys, group.source

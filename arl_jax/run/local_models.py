@@ -24,7 +24,7 @@ from arl_jax.engine.programs import Engine, Weights
 from arl_jax.engine.sequence import Request
 from arl_jax.engine.session import Session
 from arl_jax.errors import UsageError
-from arl_jax.models.interface import Model, Params
+from arl_jax.models.interface import Cache, Model, Params
 from arl_jax.run.setup import loading, parts
 from arl_jax.run.storage import trained
 from arl_jax.run.storage.folder import is_run
@@ -32,6 +32,7 @@ from arl_jax.run.system import machine
 from arl_jax.sampling.actions import ActionSpace
 from arl_jax.sampling.policy import Policy
 from arl_jax.text import tokenizers
+from arl_jax.text.framing import Framing
 from arl_jax.text.grammar import Grammar
 from arl_jax.text.vocabulary import Vocabulary
 from arl_jax.trajectory import Allowed, Prefixes, Support
@@ -143,7 +144,7 @@ class _LocalModel:
   def _encode(self, chat: requests.Conversation) -> tuple[list[int], list[list[range]]]:
     asked = [_normalized(x) for x in chat.asked]
     replies = [[_normalized(x)] for x in chat.replies]
-    return self._chat(_normalized(chat.system)).encode(asked, replies)
+    return Framing(self._chat(_normalized(chat.system))).conversation(asked, replies)
 
   def _prompt(self, chat: requests.Conversation) -> list[int]:
     """The tokens up to where the next reply starts."""
@@ -169,7 +170,7 @@ def _normalized(text: str) -> str:
 def _last_hidden(policy: Policy, weights: Params, prompt: Prefixes) -> jax.Array:
   positions = jnp.arange(prompt.ids.shape[1])[None]
   attend = policy.within(jnp.zeros_like(positions))
-  hidden, _ = policy.hidden(weights, prompt.ids, positions, attend, None)
+  hidden, _ = policy.hidden(weights, prompt.ids, positions, attend, Cache())
   return hidden[:, prompt.length[0] - 1]
 
 

@@ -10,7 +10,7 @@ from flax import struct
 from arl_jax import sharding
 from arl_jax.models import attention
 from arl_jax.models.attention import KeyValues
-from arl_jax.models.interface import Params
+from arl_jax.models.interface import Cache, Params, Runs
 from arl_jax.sampling import vectors
 from arl_jax.sampling.policy import Policy
 from arl_jax.trajectory import Allowed, Prefixes, Source, Tokens
@@ -23,11 +23,15 @@ class KVCache(struct.PyTreeNode):
     rows: `[layers, R, kv_heads, T, head_dim]`.
     length: `[R]` int32, how many of each row's tokens are cached.
     hidden: `[R, width]`, the model's output at the last cached token.
+    states: `[blocks, R, 1, ...]`, those of any recurrent layers after that token.
+    routes: `[R, T, ...]`, those of the cached tokens, as in `Tokens`.
   """
 
   rows: KeyValues
   length: jax.Array
   hidden: jax.Array
+  states: Any = ()
+  routes: Any = None
 
 
 class TokenBuffer(struct.PyTreeNode):
@@ -55,13 +59,13 @@ class DecodeState(struct.PyTreeNode):
   """R rows that continue P prefixes.
 
   Attributes:
-    prefixes: `[layers, P, kv_heads, L, head_dim]`, computed once and never changed.
+    prefixes: What `Policy.prefill_prefixes` gives, computed once and never changed.
     start: `[R]` int32, the length of each row's prefix.
     cache: The rows' KV cache, which may lag behind the buffer.
     buffer: The rows' tokens.
   """
 
-  prefixes: KeyValues
+  prefixes: Cache
   start: jax.Array
   cache: KVCache
   buffer: TokenBuffer
@@ -80,6 +84,7 @@ def tokens_of(policy: Policy, ids: jax.Array, source: Source | jax.Array) -> Tok
     blank_tokens(ids.shape, policy.actions.width),
     ids=ids,
     source=jnp.broadcast_to(jnp.int32(source), ids.shape),
+    routes=policy.no_routes(*ids.shape),
     **(vectors.blank(policy, ids.shape) if policy.reads_vectors else {}),
   )
 
@@ -95,16 +100,19 @@ def open_rows(
   """Prefills each prefix once, and gives it `rows_each` empty rows of `size` slots."""
   shared = policy.prefill_prefixes(params, prefixes)
   rows = len(prefixes.length) * rows_each
-  layers, _, kv_heads, _, dim = shared.keys.shape
+  layers, _, kv_heads, _, dim = shared.attention.keys.shape
   blank = attention.stored(jnp.zeros((layers, rows, kv_heads, size, dim), policy.dtype))
   empty = KeyValues(blank, blank)
   empty = sharding.constrain(policy.mesh, empty, None, "batch", "heads")
   zeros = jnp.zeros(rows, jnp.int32)
   buffer = TokenBuffer(padding(policy, rows, size), zeros)
+  hidden = jnp.zeros((rows, policy.width), policy.dtype)
+  states = jax.tree.map(lambda x: x.repeat(rows_each, 1), shared.states)
+  states = sharding.constrain(policy.mesh, states, None, "batch")
   return DecodeState(
     prefixes=shared,
     start=jnp.repeat(prefixes.length, rows_each),
-    cache=KVCache(empty, zeros, jnp.zeros((rows, policy.width), policy.dtype)),
+    cache=KVCache(empty, zeros, hidden, states, buffer.tokens.routes),
     buffer=sharding.constrain(policy.mesh, buffer, "batch"),
   )
 
@@ -139,11 +147,14 @@ def _forward(
   size = state.buffer.tokens.ids.shape[1]
   slots = cache.length[:, None] + jnp.arange(width)
   count = jnp.minimum(goal - cache.length, width)
-  sees_prefix = jnp.arange(state.prefixes.keys.shape[3]) < state.start[:, None, None]
+  in_prefix = jnp.arange(state.prefixes.attention.keys.shape[3])
+  positions = jnp.minimum(state.start[:, None] + slots, policy.model.max_positions - 1)
   block = min(size, 64 if jax.default_backend() == "cpu" else 512)
   blocks = -(-jnp.max(cache.length * (count > 0)) // block)
 
-  def attend(queries: jax.Array, keys: jax.Array, values: jax.Array, layer: Any) -> Any:
+  def attend(
+    queries: Any, keys: Any, values: Any, layer: Any, window: Any = None
+  ) -> Any:
     (prefixes, number), own = layer, attention.entry(keys, values)
 
     def read(i: jax.Array) -> attention.Block:
@@ -157,9 +168,11 @@ def _forward(
         jax.lax.dynamic_slice(x, (number, 0, 0, first, 0), shape) for x in cache.rows
       )
       mask = (at >= i * block) & (at < cache.length[:, None, None])
-      return KeyValues(*(x[0] for x in past)), mask
+      return KeyValues(*(x[0] for x in past)), mask & attention.sees(slots, at, window)
 
-    near = [(prefixes, sees_prefix), (own, jnp.tri(width, dtype=bool)[None])]
+    shared, new = in_prefix < state.start[:, None, None], jnp.arange(width)
+    shared &= attention.sees(positions, in_prefix, window)
+    near = [(prefixes, shared), (own, attention.sees(new[None], new, window))]
     output = attention.attention(queries, near, (blocks, read))
     return output, jax.tree.map(attention.stored, own)
 
@@ -170,11 +183,15 @@ def _forward(
   tokens, embedded = state.buffer.tokens, None
   if tokens.vector is not None:
     embedded = take(tokens.vector), vectors.is_vector(take(tokens.source))
-  positions = jnp.minimum(state.start[:, None] + slots, policy.model.max_positions - 1)
-  past = state.prefixes, jnp.arange(len(cache.rows.keys))
-  hidden, new = policy.hidden(
-    params, take(tokens.ids), positions, attend, past, embedded
-  )
+
+  def resumed(prefix: jax.Array, own: jax.Array) -> jax.Array:
+    begun = (cache.length > 0).reshape(-1, *[1] * (own.ndim - 2))
+    return jnp.where(begun, own, prefix.repeat(len(count) // prefix.shape[1], 1))
+
+  states = jax.tree.map(resumed, state.prefixes.states, cache.states)
+  past = Cache((state.prefixes.attention, jnp.arange(len(cache.rows.keys))), states)
+  inputs = take(tokens.ids), positions, attend, past, embedded, Runs.whole(count, width)
+  hidden, (new, states, routes) = policy.hidden(params, *inputs)
   slots = jnp.where(slots < goal[:, None], slots, size)
 
   def store(old: jax.Array, new: jax.Array, slots: jax.Array) -> jax.Array:
@@ -186,8 +203,11 @@ def _forward(
   write = sharding.each_shard(policy.mesh, store, (spec, spec, jax.P(spec[1])), spec)
   rows = jax.tree.map(lambda *x: write(*x, slots), cache.rows, new)
   last = jnp.take_along_axis(hidden, jnp.maximum(count - 1, 0)[:, None, None], 1)[:, 0]
+  put = jax.vmap(lambda old, new, at: old.at[at].set(new, mode="drop"))
   return KVCache(
     rows=sharding.constrain(policy.mesh, rows, None, "batch", "heads"),
     length=cache.length + count,
     hidden=jnp.where(count[:, None] > 0, last, cache.hidden),
+    states=states,
+    routes=None if routes is None else put(cache.routes, routes, slots),
   )

@@ -143,7 +143,8 @@ def generate(
   )
   # An observation that could not be answered is not part of the episode.
   length = jnp.where(cut & (progress.written == 0), before, buffer.length)
-  return state.replace(buffer=buffer.replace(length=length)), generation
+  tokens = dataclasses.replace(buffer.tokens, routes=state.cache.routes)
+  return state.replace(buffer=TokenBuffer(tokens, length)), generation
 
 
 def chunk_size(pending: int) -> int:

@@ -10,9 +10,8 @@ import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding
 
 from arl_jax import sharding
-from arl_jax.models import segments, value_head
-from arl_jax.models.attention import KeyValues
-from arl_jax.models.interface import Attend, Model, Params
+from arl_jax.models import recurrence, segments, value_head
+from arl_jax.models.interface import Attend, Cache, Model, Params, Runs
 from arl_jax.sampling.actions import ActionSpace
 from arl_jax.sampling.distribution import Distribution
 from arl_jax.trajectory import Prefixes
@@ -96,18 +95,17 @@ class Policy:
     tokens: jax.Array,
     positions: jax.Array,
     attend: Attend,
-    cache: Any,
+    cache: Cache,
     embedded: tuple[jax.Array, jax.Array] | None = None,
-  ) -> tuple[jax.Array, Any]:
+    runs: Runs | None = None,
+  ) -> tuple[jax.Array, Cache]:
     """`Model.hidden`, with a sharding constraint on each layer's activations."""
 
     def by_head(arrays: Any) -> Any:
       return sharding.constrain(self.mesh, arrays, "batch", None, "heads")
 
-    def sharded(
-      queries: jax.Array, keys: jax.Array, values: jax.Array, cache: Any
-    ) -> tuple[jax.Array, Any]:
-      output, entry = attend(by_head(queries), by_head(keys), by_head(values), cache)
+    def sharded(*inputs: Any) -> tuple[jax.Array, Any]:
+      output, entry = attend(*by_head(inputs[:3]), *inputs[3:])
       return by_head(output), sharding.constrain(self.mesh, entry, "batch", "heads")
 
     def by_batch(x: jax.Array) -> jax.Array:
@@ -115,20 +113,29 @@ class Policy:
       spec = jax.P(*rows, *[jax.P.UNCONSTRAINED] * (x.ndim - 1))
       return jax.lax.with_sharding_constraint(x, NamedSharding(self.mesh, spec))
 
+    vars(sharded)["recur"] = functools.partial(recurrence.packed, self.mesh, runs)
     if self.mesh.size > 1:
-      sharded.by_batch = by_batch  # type: ignore[attr-defined]
+      vars(sharded).update(by_batch=by_batch, mesh=self.mesh)
     tokens, positions = sharding.constrain(self.mesh, (tokens, positions), "batch")
-    more = (
-      {"embedded": (embedded[0].astype(self.dtype), embedded[1])} if embedded else {}
-    )
-    hidden, entries = self.model.hidden(
-      params["model"], tokens, positions, sharded, cache, **more
-    )
-    return sharding.constrain(self.mesh, hidden, "batch"), entries
+    hidden, new = self.run(params, tokens, positions, sharded, cache, embedded=embedded)
+    return sharding.constrain(self.mesh, hidden, "batch"), new
 
-  def prefill_prefixes(self, params: Params, prefixes: Prefixes) -> KeyValues:
-    """Every layer's keys and values: `[layers, P, kv_heads, L, head_dim]`."""
-    size = prefixes.ids.shape[1]
-    positions = jnp.broadcast_to(jnp.arange(size), prefixes.ids.shape)
-    attend = self.within(jnp.zeros_like(positions))
-    return self.hidden(params, prefixes.ids, positions, attend, None)[1]
+  def run(self, params: Params, *inputs: Any, embedded: Any = None) -> Any:
+    """`Model.hidden` with a `Cache`, whether or not the model knows those."""
+    more: Any = embedded and {"embedded": (embedded[0].astype(self.dtype), embedded[1])}
+    hidden = functools.partial(self.model.hidden, params["model"], **more or {})
+    if self.model._states or self.model._routes is not None:
+      return hidden(*inputs)
+    output, entries = hidden(*inputs[:3], inputs[3].attention)
+    return output, Cache(entries)
+
+  def no_routes(self, *shape: int, numpy: Any = jnp) -> Any:
+    """`Tokens.routes` for tokens that have not been read."""
+    x = self.model._routes
+    return None if x is None else numpy.zeros((*shape, *x.shape), x.dtype)
+
+  def prefill_prefixes(self, params: Params, prefixes: Prefixes) -> Cache:
+    """The layers' entries, with keys and values `[layers, P, kv_heads, L, head_dim]`."""
+    runs = Runs.whole(prefixes.length, prefixes.ids.shape[1])
+    attend = self.within(runs.row)
+    return self.hidden(params, prefixes.ids, runs.offset, attend, Cache(), runs=runs)[1]

@@ -10,7 +10,9 @@ import jinja2
 from arl_jax.errors import UsageError
 from arl_jax.text.vocabulary import Vocabulary
 
-_FIRST, _REPLY, _SECOND = "ArlJaxFirst", "ArlJaxReply", "ArlJaxSecond"
+FIRST, REPLY, SECOND = "ArlJaxFirst", "ArlJaxReply", "ArlJaxSecond"
+"""Stand-ins for messages, which show where a template puts them."""
+THINK, THOUGHT_END = "<think>", "</think>"
 # Some templates print today's date, which would keep a run from repeating.
 _TODAY = datetime.date(2024, 7, 26)
 _NOW = re.compile(r"""strftime_now\(\s*((["']).*?\2)\s*\)""")
@@ -62,13 +64,14 @@ class Chat:
       vocabulary.check_plain(message["content"], "the system prompt and examples")
     # Some templates for images print only content that is a list of parts.
     self._in_parts = False
-    self._in_parts = _FIRST not in self.render([_FIRST])
-    self.head, self.close = _around(self.render([_FIRST]), _FIRST)
-    _, history = _around(self.render([_FIRST, _REPLY, _SECOND]), _FIRST)
-    before_reply, after_reply = _around(history, _REPLY)
+    self._in_parts = FIRST not in self.render([FIRST])
+    self.head, self.close = _around(self.render([FIRST]), FIRST)
+    # Without the system prompt, which some templates move to the last message.
+    _, history = _around(self.render([FIRST, REPLY, SECOND], preamble=False), FIRST)
+    before_reply, after_reply = _around(history, REPLY)
     gap = before_reply.removeprefix(self.close)
     self.reply_lead = gap if gap.isspace() else ""
-    self.joint, _ = _around(after_reply, _SECOND)
+    self.joint, _ = _around(after_reply, SECOND)
     joint, self.message_lead = split_spaces(self.joint)
     ids = vocabulary.encode(joint, markup=True)
     if not ids or not self.close:
@@ -83,67 +86,62 @@ class Chat:
     stops = {self.end_of_turn[-1], vocabulary.tokenizer.eos_token_id, *stop_ids}
     self.stop_ids = sorted(i for i in stops if i is not None and i < vocabulary.size)
 
-  def encode(
-    self, asked: Sequence[str], replies: Sequence[Sequence[str]]
-  ) -> tuple[list[int], list[list[range]]]:
-    """A conversation's tokens as an episode would have them, and where its replies are.
+  def opens_thought(self, prompt: str) -> bool:
+    """Whether a prompt's end has begun the model's reasoning for it."""
+    return prompt.rstrip().endswith(THINK)
 
-    Args:
-      asked: The user's messages.
-      replies: The reply to each message, as steps to be joined by line breaks.
+  def text_of(self, reply: Sequence[int]) -> str:
+    """A reply's text, without the end of its turn."""
+    if [*reply[-len(self.end_of_turn) :]] == self.end_of_turn:
+      reply = reply[: -len(self.end_of_turn)]
+    elif reply and reply[-1] in self.stop_ids:
+      reply = reply[:-1]
+    return self.vocabulary.decode(reply).removeprefix(self.reply_lead)
 
-    Returns:
-      The ids, and for each reply the places of its steps. A step includes the line
-      break or the end of turn that follows it.
-    """
-    head, lead = split_spaces(self.head)
-    ids, encode = self.vocabulary.encode_start(head), self.vocabulary.encode
-    places: list[list[range]] = []
-    for message, steps in zip(asked, replies, strict=True):
-      ids += self.between if places else []
-      ids += encode(lead + message) + encode(self.close, markup=True)
-      places.append([])
-      for i, step in enumerate(steps):
-        start = len(ids)
-        ids += encode(step if i else self.reply_lead + step)
-        ids += encode("\n") if i + 1 < len(steps) else self.end_of_turn
-        places[-1].append(range(start, len(ids)))
-      lead = self.message_lead
-    return ids, places
+  def after_thought(self, prompt: Sequence[int], reply: str) -> str:
+    """A reply without the reasoning that its prompt began. Nothing, if that goes on."""
+    opened = self.opens_thought(
+      self.vocabulary.decode([x for x in prompt[-9:] if x >= 0])
+    )
+    return reply.partition(THOUGHT_END)[2].lstrip() if opened else reply
 
-  def head_with(self, tools: Sequence[Any]) -> str:
-    """`head`, with what the template says about tools of these schemas, if anything."""
-    return _around(self.render([_FIRST], tools), _FIRST)[0]
-
-  def around_tool_reply(self, tools: Sequence[Any]) -> tuple[str, str]:
-    """`joint` and `close`, for a message that comes from a tool."""
-    text = self.render([_FIRST, _REPLY, _SECOND], tools, last="tool")
-    return _around(_around(text, _REPLY)[1], _SECOND)
+  def after_reply(self, text: str) -> str:
+    """A rendering from the stop token after `REPLY` on; empty if there is none."""
+    stop = self.vocabulary.decode(self.end_of_turn[-1:])
+    return "".join(text.partition(REPLY)[2].partition(stop)[1:])
 
   def render(
-    self, contents: Sequence[str], tools: Sequence[Any] = (), last: str = "user"
+    self,
+    contents: Sequence[Any],
+    tools: Sequence[Any] = (),
+    preamble: bool = True,
+    generation_prompt: bool = True,
   ) -> str:
-    """The template's own text for messages that alternate, from user to `last`."""
-    messages = [
-      {"role": "assistant" if i % 2 else "user", "content": content}
-      for i, content in enumerate(contents)
+    """The template's own text. Plain contents are the user's and assistant's in turn.
+
+    The `preamble` is the system prompt with the examples.
+    """
+    conversation: list[Any] = self._preamble * preamble + [
+      {"role": "assistant" if i % 2 else "user", "content": x}
+      if isinstance(x, str)
+      else x
+      for i, x in enumerate(contents)
     ]
-    messages[-1]["role"] = last
-    conversation: list[Any] = self._preamble + messages
     if self._in_parts:
       conversation = [
         x | {"content": [{"type": "text", "text": x["content"]}]} for x in conversation
       ]
     tokenizer = self.vocabulary.tokenizer
+    template = tokenizer.get_chat_template(tools=list(tools) or None)
     # The call is replaced in the source, as transformers passes no functions to it.
-    source = _NOW.sub(lambda x: _TODAY.strftime(x[1]), tokenizer.get_chat_template())
+    source = _NOW.sub(lambda x: _TODAY.strftime(x[1]), template)
     try:
       return tokenizer.apply_chat_template(
         conversation,
         tools=list(tools) or None,
         chat_template=source,
         tokenize=False,
-        add_generation_prompt=True,
+        add_generation_prompt=generation_prompt,
         enable_thinking=self._thinking,
       )
     except jinja2.TemplateError as error:

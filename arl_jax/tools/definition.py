@@ -9,7 +9,8 @@ from typing import Annotated, Any
 
 from arl_jax._utils.strings import truncate_middle
 from arl_jax.errors import InfrastructureError, UsageError, first_line, unknown
-from arl_jax.tools.parsing import BadCall, Call
+from arl_jax.tools import shown
+from arl_jax.tools.calls import BadCall, Call
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,6 +34,17 @@ class Tool:
   def schema(self) -> dict[str, Any]:
     """The tool in the form that `apply_chat_template(tools=...)` takes."""
     return schema_of(self.name, self.description, self.parameters)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Function(Tool):
+  """A Python function, which is shown to the model as transformers would show it."""
+
+  function: dict[str, Any] | None = None
+
+  @property
+  def schema(self) -> dict[str, Any]:
+    return super().schema | ({"function": self.function} if self.function else {})
 
 
 def schema_of(
@@ -94,7 +106,9 @@ def tool(function: Callable[..., Any]) -> Tool:
       raise _bad_arguments(name, first["loc"], first["msg"]) from None
     return {key: value for key, (_, value) in zip(names, values, strict=True)}
 
-  return Tool(name, " ".join(doc.description.split()), parameters, function, convert)
+  seen = shown.function(function, docs, parameters)
+  description = " ".join(doc.description.split())
+  return _Function(name, description, parameters, function, convert, seen)
 
 
 def _fields(function: Callable[..., Any], docs: Mapping[str, str]) -> dict[str, Any]:
@@ -128,7 +142,7 @@ def check_call(call: Call, schemas: Iterable[Mapping[str, Any]]) -> None:
     raise BadCall(
       truncate_middle(str(unknown("tool", truncate_middle(call.name, 40), known)), 300)
     )
-  schema = known[call.name]
+  schema = getattr(known[call.name], "strict", known[call.name])
   # With a registry of its own, the validator does not fetch what a $ref points to.
   validator = jsonschema.validators.validator_for(schema)(
     schema, registry=referencing.Registry()

@@ -111,9 +111,10 @@ class Server:
       if error.code == _INTERNAL_ERROR and not self._command:
         raise self._fault(error) from error
       return f"Error: {error.message}"
-    text = "\n".join(_text(block) for block in result.content)
-    if not text and result.structured_content is not None:
-      text = json.dumps(result.structured_content, ensure_ascii=False)
+    texts, data = [_text(block) for block in result.content], result.structured_content
+    if data is not None and not _repeats(data, texts):
+      texts.append(json.dumps(data, ensure_ascii=False))
+    text = "\n".join(texts)
     return f"Error: {text}" if result.is_error else text
 
   def _fault(self, error: BaseException) -> InfrastructureError:
@@ -123,6 +124,19 @@ class Server:
     return InfrastructureError(
       f"The MCP server {self._address!r} does not answer ({reason}). Is it running?"
     )
+
+
+def _repeats(data: Any, texts: list[str]) -> bool:
+  """Whether structured data only says again what the texts say, as servers often do."""
+
+  def parsed(text: str) -> Any:
+    try:
+      return json.loads(text)
+    except (ValueError, RecursionError):
+      return text
+
+  forms = [y for x in (texts, [*map(parsed, texts)]) for y in (*x, x)]
+  return bool(texts) and any(data in (x, {"result": x}) for x in forms)
 
 
 def _text(block: Any) -> str:

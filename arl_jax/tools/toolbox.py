@@ -8,13 +8,18 @@ from typing import Any, NamedTuple
 from arl_jax._utils import event_loop, imports
 from arl_jax._utils.strings import encodable, truncate_middle
 from arl_jax.errors import InfrastructureError, UsageError, check_at_least
+from arl_jax.text.messages import Results
+from arl_jax.tools.calls import BadCall
 from arl_jax.tools.definition import Tool, check_call, tool
-from arl_jax.tools.parsing import BadCall, parse_calls
+from arl_jax.tools.parsing import parse_calls
 from arl_jax.tools.servers import Server
 
 
 class Reply(NamedTuple):
-  """The tools' output, and how many calls ran: all, or none if any was invalid."""
+  """The tools' output, and how many calls ran: all, or none if any was invalid.
+
+  If a step returns `text` unchanged, each result becomes a message of its own.
+  """
 
   text: str
   calls: int
@@ -76,18 +81,19 @@ class Toolbox:
       return None
     try:
       ready = []
-      for call in parse_calls(text, tools):
+      for call in parse_calls(
+        text, {x: y.schema["function"]["parameters"] for x, y in tools.items()}
+      ):
         check_call(call, (x.schema for x in tools.values()))
         ready.append((tools[call.name], tools[call.name].convert(call.arguments)))
     except BadCall as error:
       return Reply.refusal(error)
     if not ready:
       return None
-    results = [self._result(*x) for x in ready]
-    if len(ready) > 1:
-      results = [f"{i}: {x}" for i, x in enumerate(results, 1)]
     share = (self._max_reply + 1) // len(ready) - 1
-    return Reply("\n".join(truncate_middle(x, share) for x in results), len(ready))
+    share -= len(f"{len(ready)}: ") * (len(ready) > 1)
+    results = [(x.name, truncate_middle(self._result(x, y), share)) for x, y in ready]
+    return Reply(Results(results), len(ready))
 
   def close(self) -> None:
     """Stops the servers. Using the toolbox again starts them again."""

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 
 import agents
+import families
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -31,7 +32,8 @@ AGENTS = {
 
 @functools.cache
 def agent(name):
-  built = agents.learner(algo__name="ppo", **AGENTS[name])
+  settings = AGENTS.get(name) or AGENTS["free"] | families.settings(name)
+  built = agents.learner(algo__name="ppo", **settings)
   return built.policy, jax.device_get(agents.random_state(built).weights)
 
 
@@ -43,6 +45,7 @@ def engine(name, pages, mesh=(1, 1, 1), **changes):
   shapes = sizes.Sizes(
     page=8, pages=pages, width=min(pages, 20), longest=160, rows=8, budgets=(4, 32)
   )
+  shapes = shapes._replace(states=7 * bool(sizes.of(policy).state_bytes))
   return Engine(policy, Placement(policy), sizes.of(policy), shapes)
 
 
@@ -116,6 +119,7 @@ def play(engine, weights, seed):
         due.add(i)
   for scheduler in session.schedulers:
     assert (scheduler.pages.held, scheduler.pages.references) == (0, 0)
+    assert getattr(scheduler, "states", scheduler.pages).references == 0
   return [sequences[i].tokens() for i in range(COUNT)], values, session.usage
 
 
@@ -156,6 +160,30 @@ def test_it_samples_the_tokens_of_the_dense_cache_whatever_the_order(name, pages
 )
 def test_a_mesh_samples_the_same_tokens(mesh, gathers):
   assert check("free", engine("free", 20, mesh, gathers=gathers), 0)["recomputed"]
+
+
+@pytest.mark.parametrize(
+  ("name", "mesh"),
+  [
+    ("qwen3_5_moe", (1, 1, 1)),
+    pytest.param("qwen3_5_moe", (2, 2, 2), marks=pytest.mark.slow),
+    pytest.param("gemma3", (1, 1, 1), marks=pytest.mark.slow),
+    pytest.param("qwen3_moe", (1, 2, 1), marks=pytest.mark.slow),
+  ],
+)
+def test_windows_states_and_routes_are_those_of_the_dense_cache(name, mesh):
+  usages = [check(name, engine(name, 20, mesh), seed) for seed in range(4)]
+  assert sum(x["recomputed"] for x in usages)
+
+
+def test_a_recurrent_model_reads_a_shared_prompts_full_pages_once():
+  built = engine("qwen3_5_moe", 20, (1, 1, 1))
+  session = Session(built, built.weights(agent("qwen3_5_moe")[1], 0))
+  sequences = [session.open(LIMIT) for _ in range(3)]
+  for i, sequence in enumerate(sequences):
+    session.ask(sequence, Request([*range(10, 34), 50 + i], np.uint32([0, i])))
+  session.step(), session.step()
+  assert ([x.read for x in sequences], session.usage["tokens"]) == ([25] * 3, 24 + 3)
 
 
 @pytest.mark.slow

@@ -16,12 +16,13 @@ KERNELS = {x: kernels.kernel(x, interpret=True) for x in (fused.TRITON, fused.MO
 KERNELS["portable"] = paged.portable
 
 
-def tick(seed, dtype=np.float32, dim=128):
+def tick(seed, dtype=np.float32, dim=128, window=None):
   """Decoded tokens, short and long pieces, and empty rows, in scattered pages."""
   rng = np.random.default_rng(seed)
   new = [*rng.permutation([1, 1, 1, 3, 5, rng.integers(20, 50)]), 0, 0]
   start = rng.integers(0, 200, 8) * (rng.random(8) < 0.8)
   ragged = Ragged(*map(jnp.int32, (rng.permutation(128).reshape(8, 16), start, new)))
+  ragged = ragged._replace(window=window)
   queries, pool = (
     rng.normal(size=(64, 6, dim)) / 8,
     rng.normal(size=(128, 2, 2, 16, dim)),
@@ -29,17 +30,18 @@ def tick(seed, dtype=np.float32, dim=128):
   return jnp.asarray(queries, dtype), jnp.asarray(pool, dtype), ragged
 
 
+@pytest.mark.parametrize("window", [None, 21])
 @pytest.mark.parametrize("name", KERNELS)
-def test_each_token_attends_to_its_own_pages_up_to_itself(name):
+def test_each_token_attends_to_its_own_pages_up_to_itself(name, window):
   kernel = jax.jit(KERNELS[name])
   for seed in range(1 if name == "mosaic" else 4):
-    got = np.asarray(kernel(*tick(seed)))
+    got = np.asarray(kernel(*tick(seed, window=window)))
     (queries, pool, ragged), slot = jax.device_get(tick(seed)), 0
-    for table, start, new in zip(*ragged, strict=True):
+    for table, start, new in zip(*ragged[:3], strict=True):
       for position in range(start, start + new):
         seen = (
           np.moveaxis(pool[table], 3, 1)
-          .reshape(-1, 2, 2, 128)[: position + 1]
+          .reshape(-1, 2, 2, 128)[: position + 1][-(window or 0) :]
           .repeat(3, 1)
         )
         weights = np.exp(np.einsum("hd,shd->hs", queries[slot], seen[:, :, 0]))

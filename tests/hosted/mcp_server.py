@@ -7,6 +7,7 @@ import time
 
 import uvicorn
 from mcp.server.mcpserver import MCPServer
+from mcp.types import CallToolResult, TextContent
 
 server = MCPServer("tests", log_level="CRITICAL")
 total = 0
@@ -30,6 +31,13 @@ def process(action: str) -> int:
   if action == "crash":
     os._exit(1)
   return os.getpid()
+
+
+@server.tool()
+def survey() -> CallToolResult:
+  """Gives a summary, and the data beside it."""
+  summary = TextContent(type="text", text="Found 2.")
+  return CallToolResult(content=[summary], structured_content={"rows": [3, 4]})
 
 
 if __name__ == "__main__" and len(sys.argv) > 1:

@@ -326,11 +326,12 @@ def assert_gone(pid):
     os.kill(pid, 0)
 
 
-def test_an_mcp_server_on_stdio_is_started_used_and_stopped():
+def test_k9_an_mcp_server_on_stdio_is_started_used_and_stopped():
   pytest.importorskip("mcp")
   box = Toolbox(mcp=[shlex.join(SERVER)])
   try:
     assert_serves(box)
+    assert box.run('{"name": "survey"}').text == 'Found 2.\n{"rows": [3, 4]}'
     pid = server_id(box)
   finally:
     box.close()

@@ -85,8 +85,11 @@ def assert_agree(model, params, *others, tokens=TOKENS, positions=NEAR, atol=1e-
 
 
 @pytest.mark.slow
-def test_smollm2():
-  name = resources.hub(resources.SMOLLM2)
+@pytest.mark.parametrize(
+  ("name", "stop"), [(resources.SMOLLM2, 2), (resources.GRANITE, 100257)]
+)
+def test_a_real_model(name, stop):
+  name = resources.hub(name)
   text = (
     "<|im_start|>user\nGuess a digit from 1 to 9.<|im_end|>\n<|im_start|>assistant\n"
   )
@@ -94,7 +97,7 @@ def test_smollm2():
   model, params = load(name)
   positions = np.arange(tokens.size)
 
-  assert model.stop_ids == (2,)
+  assert model.stop_ids == (stop,)
   assert_agree(
     model, params, reference(name), tokens=tokens, positions=positions, atol=1e-3
   )

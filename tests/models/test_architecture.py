@@ -1,5 +1,6 @@
 """Configs are read exactly, or refused by name."""
 
+import families
 import pytest
 
 from arl_jax.errors import UsageError
@@ -32,8 +33,15 @@ SEEING = {
     ({"hidden_act": "gelu"}, "'gelu'.*silu"),
     ({"quantization_config": {"quant_method": "awq"}}, "quantised"),
     ({"is_causal": False}, "is_causal"),
-    (SLIDING, "sliding_window 64"),
-    ({"layer_types": ["full_attention", "sliding_attention"]}, "sliding_attention"),
+    ({"layer_types": ["full_attention", "chunked_attention"]}, "chunked_attention"),
+    ({"layer_types": ["full_attention"]}, "must list 2 layers"),
+    ({"model_type": "granitemoehybrid"}, "'mamba'"),
+    (families.CONFIGS["granite4"] | {"num_local_experts": 8}, "num_local_experts"),
+    (families.CONFIGS["granite4"] | {"position_embedding_type": "nope"}, "'nope'"),
+    (families.CONFIGS["gemma3"] | {"final_logit_softcapping": 30}, "softcapping"),
+    (families.CONFIGS["qwen3_moe"] | {"mlp_only_layers": [0]}, "mlp_only_layers"),
+    (families.CONFIGS["qwen3_moe"] | {"num_experts": 1}, "more than num_experts"),
+    (families.CONFIGS["qwen3_5"] | {"num_hidden_layers": 5}, "blocks of equal length"),
     ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
     ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
     ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "'dynamic'.*llama3, yarn"),
@@ -80,6 +88,8 @@ def test_a_sliding_window_that_never_acts_is_accepted(change):
     {"model_type": "qwen3", "rope_scaling": {"type": "yarn", "factor": 4}},
     {"rope_parameters": {**LLAMA3, "low_freq_factor": 1, "rope_theta": 5e5}},
     SEEING | {"tie_word_embeddings": True, "scale_factor": 7, "image_token_id": 3},
+    SLIDING,
+    *families.CONFIGS.values(),
   ],
 )
 def test_a_written_config_reads_back(change):

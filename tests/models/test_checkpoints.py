@@ -16,7 +16,8 @@ from safetensors.numpy import load_file, save_file
 
 from arl_jax import models, sharding
 from arl_jax.errors import UsageError
-from arl_jax.models import Options, loading, saving
+from arl_jax.models import Options, saving
+from arl_jax.models.checkpoint import Checkpoint
 
 KEY = jax.random.key(0)
 CONFIG = {
@@ -97,13 +98,13 @@ def test_half_precision_files_load_as_float32(tmp_path, dtype):
 
 
 def test_a_mesh_reads_each_shard_alone_and_exports_the_same_file(tmp_path, monkeypatch):
-  folder, reads, block = write(tmp_path / "in"), [], loading._block
+  folder, reads, block = write(tmp_path / "in"), [], Checkpoint.read
 
   def record(file, name, index):
     reads.append((name, (part := block(file, name, index)).shape))
     return part
 
-  monkeypatch.setattr(loading, "_block", record)
+  monkeypatch.setattr(Checkpoint, "read", record)
   model, params = load(folder, (2, 2, 2), frozen_layers=1, lora_rank=2)
 
   assert [shape for name, shape in reads if name == HEAD] == [(5, 4)] * 4

@@ -1,6 +1,5 @@
 """Stored episodes as text, as chats for fine-tuning, and as a TFDS data set."""
 
-import copy
 import json
 import shutil
 import sys
@@ -48,17 +47,12 @@ def context(*runs):
   return {"prefix": [], "ids": [x for run in runs for x in run], "source": sources}
 
 
-@pytest.mark.parametrize("family", [*fake_tokenizers.FAMILIES, "tools"])
+@pytest.mark.parametrize("family", fake_tokenizers.FAMILIES)
 def test_messages_come_back_without_any_templates_framing(family):
-  tools = [{"name": "add"}] * (family == "tools")
-  tokenizer = fake_tokenizers.FAMILIES["qwen3" if tools else family]()
-  if tools:
-    tokenizer = copy.deepcopy(tokenizer)
-    tokenizer.chat_template = WITH_TOOLS
-  chat = Chat(Vocabulary(tokenizer))
+  chat = Chat(Vocabulary(fake_tokenizers.FAMILIES[family]()))
   framing = Framing(chat, "", 99)
-  first, up, down = framing.first("Go.", tools), *map(framing.reply, ["up", "down"])
-  second, third = framing.later("A\nB", tools, True), framing.later("up", tools, False)
+  first, up, down = framing.first("Go.", ()), *map(framing.reply, ["up", "down"])
+  second, third = framing.later("A\nB")[0], framing.later("up")[0]
   contexts = [context(first, up, second, down), context(first + down + third, up)]
   found = [x[:2] for x in conversation.exchanges(contexts, chat)]
   assert found == [("Go.", "up"), ("A\nB", "down"), ("up", "up")]

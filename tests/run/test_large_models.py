@@ -9,8 +9,10 @@ import sys
 import fake_tokenizers
 import jax
 import pytest
+import resources
 
 import arl_jax
+from benchmarks import workloads
 
 # From each model's published config.json, and the number of weights on its model card.
 _COMMON = "model_type vocab_size hidden_size intermediate_size num_hidden_layers"
@@ -39,6 +41,21 @@ def test_a_preset_builds_without_weights(preset, tmp_path):
   assert sum(x.size for x in jax.tree.leaves(state.params)) == pytest.approx(
     MODELS[preset][1], rel=0.005
   )
+
+
+@pytest.mark.parametrize(
+  ("preset", "weights"), [("qwen3.5_4b", 4.21e9), ("qwen3_30b_a3b", 30.5e9)]
+)
+def test_a_preset_for_tasks_builds_without_weights(preset, weights, tmp_path):
+  (tmp_path / "config.json").write_text(json.dumps(workloads.PRESETS[preset][0]))
+  fake_tokenizers.qwen3().save_pretrained(tmp_path)
+  overrides = {
+    "model.name": tmp_path,
+    "tasks.path": resources.ROOT / "envs/my_tasks.csv",
+  }
+  state = arl_jax.build(arl_jax.load_config(preset, overrides)).layout.abstract
+  found = sum(x.size for x in jax.tree.leaves(state.params))
+  assert found == pytest.approx(weights, rel=0.005)
 
 
 @pytest.mark.slow

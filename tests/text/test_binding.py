@@ -9,6 +9,7 @@ import pytest
 from arl_jax.errors import UsageError
 from arl_jax.text.binding import Binding
 from arl_jax.text.chat import Chat
+from arl_jax.text.framing import Framing
 from arl_jax.text.script import OPENING, TASK, Script
 from arl_jax.text.templates import Integer, Repeat, Template, Words
 from arl_jax.text.vocabulary import Vocabulary
@@ -169,7 +170,7 @@ def test_phrases_that_merge_are_refused():
 def test_a_conversation_from_a_file_has_the_tokens_of_an_episode(family):
   script, chat = script_of(), chat_of(family)
   asked = [script.preface() + "Find 120.", "ok", "# _\nP #"]
-  ids, places = chat.encode(asked, [["hi"]] * 3)
+  ids, places = Framing(chat).conversation(asked, [["hi"]] * 3)
   assert ids[: places[-1][0].start] == play(script, chat)
   reply = chat.vocabulary.encode(chat.reply_lead + "hi") + chat.end_of_turn
   assert [[ids[i] for i in span] for (span,) in places] == [reply] * 3

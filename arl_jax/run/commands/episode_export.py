@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import itertools
 import json
 import os
 import pathlib
@@ -13,6 +14,7 @@ import numpy as np
 
 from arl_jax.errors import UsageError, unknown
 from arl_jax.run.storage import episodes
+from arl_jax.run.storage.conversation import SAID
 from arl_jax.run.storage.episodes import Record
 from arl_jax.run.storage.folder import RunFolder
 from arl_jax.trajectory import Source
@@ -86,6 +88,22 @@ def messages(turns: Iterable[tuple[str, str]]) -> list[Record]:
   ]
 
 
+def _with_tools(record: Record) -> Iterator[Record]:
+  """Each result is a message. A reply keeps its tokens, which may not be canonical."""
+  runs = (
+    [token for _, token in run]
+    for x in record["contexts"]
+    for said, run in itertools.groupby(
+      zip(x["source"], x["ids"], strict=True), lambda pair: pair[0] in SAID
+    )
+    if said
+  )
+  for turn, ids in zip(record["turns"], runs, strict=False):
+    asked, reply = messages([(turn["observation"], turn["action"])])
+    yield from [{"role": "tool", **x} for x in turn.get("results", ())] or [asked]
+    yield reply | {"token_ids": ids}
+
+
 def _played(folder: RunFolder) -> Iterator[Record]:
   return (record for record in episodes.read(folder) if record["turns"])
 
@@ -97,6 +115,8 @@ def _write_chats(folder: RunFolder, scratch: pathlib.Path) -> pathlib.Path:
     for record in _played(folder):
       chat = messages((x["observation"], x["action"]) for x in record["turns"])
       line = {"messages": start + chat} | {x: record[x] for x in _FACTS}
+      if tools := record.get("tools"):
+        line |= {"messages": [*start, *_with_tools(record)], "tools": tools}
       print(json.dumps(line), file=file)
   return scratch / "chats"
 

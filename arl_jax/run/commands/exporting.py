@@ -59,7 +59,7 @@ def export(
     weights["model"],
     out,
     adapter_only=adapter_only,
-    base_name=settings.name if has_base else None,
+    base_name=(settings.name if has_base else None) if adapter_only else _origin(run),
   )
   if machine.is_leader():
     words, folder = policy.actions.chat.vocabulary, pathlib.Path(out).expanduser()
@@ -68,3 +68,13 @@ def export(
     if model.vision and model.image_frame(words)[0]:
       saving.write_processor(model.vision, folder)
   return run.step
+
+
+def _origin(run: trained.Trained) -> str | None:
+  """The checkpoint that a run, or the first of the runs before it, started from."""
+  settings = run.config.model
+  if settings.name == loading.TINY or settings.random_weights:
+    return None
+  return (
+    _origin(trained.find(settings.name)) if is_run(settings.name) else settings.name
+  )

@@ -33,6 +33,11 @@ _UNCHECKED = {
   **{x: f"the cost {x!r}, {_NEEDS_WEIGHTS}" for x in ("simulations", "forked_turns")},
 }
 
+_REFRAMED = (
+  "the observations of episodes with tools, as they were stored before each result "
+  "became a message of its own"
+)
+
 
 class Replayed(NamedTuple):
   """What a replay found.
@@ -120,12 +125,15 @@ class _Replay:
           "environment and its tasks are the run's own."
         ) from None
       rewarded = self._rewarded(played.trajectory)
-      replays = recording.as_records(rewarded, 0, self._chat, self._agent)
+      seen = self._rollout.rollout.tool_episodes
+      replays = recording.as_records(rewarded, 0, self._chat, self._agent, seen)
       for i, record in enumerate(group):
         replayed = replays[played.places[i]]
         for turn in record["turns"][:1] if self._config.train.hooks else ():
           for x in turn["rewards"].keys() - rewarded.turns.rewards.keys():
             skipped.setdefault(x, f"the reward {x!r}, as a hook added it")
+        if differences.reframed(record, replayed):
+          self._unchecked[_REFRAMED] = None
         if found := differences.first(record, replayed, self._chat, skipped):
           fault = played.faults[i].strip().rpartition("\n")[2]
           place = f"{name}, step {record['step']}, episode {first + i + 1}"

@@ -46,11 +46,17 @@ def first(
     skipped: The names of the rewards and costs to leave out.
   """
   for turn, name, *values in _pairs(stored, replayed, chat, skipped):
-    if not _same(*values):
+    framed = name.startswith(("the observation", "context", "the hash of the state"))
+    if not _same(*values) and not (framed and reframed(stored, replayed)):
       old, new = _shown(*values)
       place = "" if turn is None else f", turn {turn + 1}"
       return f"{place}: {name} differs.\n  stored:   {old}\n  replayed: {new}"
   return ""
+
+
+def reframed(stored: Record, replayed: Record) -> bool:
+  """Whether a record has tools in tokens that are no longer those of its messages."""
+  return "tools" in replayed and "tools" not in stored
 
 
 def _pairs(

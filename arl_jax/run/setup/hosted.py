@@ -25,6 +25,7 @@ from arl_jax.hosted.source import Source
 from arl_jax.hosted.taskset import TaskSet
 from arl_jax.learn.dataset import Encoded
 from arl_jax.rollout.base import Rollout, Windowing
+from arl_jax.rollout.episode import step_message
 from arl_jax.rollout.hosted import EnvBundle
 from arl_jax.rollout.window import Window
 from arl_jax.run.setup import sources
@@ -35,6 +36,8 @@ from arl_jax.sampling.trie import TrieActions
 from arl_jax.text.chat import Chat
 from arl_jax.text.framing import Framing
 from arl_jax.text.grammar import Grammar
+from arl_jax.text.messages import Results, Tools
+from arl_jax.tools import BadCall, parse_calls
 
 _TASKS_FOR_WORDS = 2000
 
@@ -150,6 +153,15 @@ class HostedSetup(EnvSetup):
     return stack
 
 
+def _spoken(framing: Framing, action: str, tools: Tools) -> str:
+  """An expert's action, with the calls of `write_calls` in the template's own form."""
+  if not (tools and framing.template.writes and action.startswith("<tool_call>")):
+    return action
+  with contextlib.suppress(BadCall):
+    return framing.template.calls(parse_calls(action))
+  return action
+
+
 def _encoded(config: Config, policy: Policy, played: Sequence[Played]) -> list[Encoded]:
   """Each episode's contexts, with the tokens that the rollout would give them."""
   agent, limits = config.agent, config.rollout
@@ -162,16 +174,22 @@ def _encoded(config: Config, policy: Policy, played: Sequence[Played]) -> list[E
     window = Window(len(first), size, limits, windowing)
     ids, marked = first, [False] * len(first)
     asked = [False, *(bool(x.info.get("asks")) for x in episode.steps)]
+    actions = [_spoken(framing, x, episode.tools) for x in episode.said]
     replies = [
-      framing.reply(agent.reply("", *x)) for x in zip(episode.said, asked, strict=False)
+      framing.reply(agent.reply("", *x), episode.tools)
+      for x in zip(actions, asked, strict=False)
     ]
+    earlier = False
     for turn, (reply, step) in enumerate(zip(replies, episode.steps, strict=True), 1):
       ids, marked = ids + reply, marked + [True] * len(reply)
       if turn == len(replies):
         break
       action = max(policy.actions.longest, len(replies[turn]))
-      from_tool, room = bool(step.info.get("from_tool")), window.room(reply, action)
-      seen = framing.later(step.text, episode.tools, from_tool, room)
+      results, from_tool = getattr(step.text, "parts", ()), step.info.get("from_tool")
+      message = step_message(step.text, results, bool(from_tool), episode.tools)
+      room, said = window.room(reply, action), actions[turn - 1]
+      seen, _ = framing.later(message, room, reply=said, earlier=earlier)
+      earlier |= isinstance(message, Results)
       if kept := window.advance(reply, seen, action, bool(step.info.get("closes"))):
         contexts.append(Encoded(ids, marked))
         ids, marked, seen = first, [False] * len(first), kept

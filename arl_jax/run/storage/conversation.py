@@ -1,22 +1,15 @@
 """Decodes an episode's tokens into messages, without the chat template's markup."""
 
-import contextlib
-import functools
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from arl_jax.config.agent import AgentConfig
-from arl_jax.errors import UsageError
 from arl_jax.text.chat import Chat
 from arl_jax.trajectory import Source
 
 SAID = (Source.SAMPLED, Source.FORCED, Source.SEARCH)
 _PLACEHOLDERS: dict[Any, str] = {Source.IMAGE: "[image]", Source.LATENT: "[latents]"}
-_ANY_TOOL = {
-  "type": "function",
-  "function": {"name": "f", "description": "", "parameters": {"properties": {}}},
-}
 
 
 class Exchange(NamedTuple):
@@ -51,7 +44,7 @@ def exchanges(contexts: Sequence[Mapping[str, Any]], chat: Chat) -> Iterator[Exc
         new = _after(ids, heard) if number else heard
         text = _observation_text(new, chat, first=not ids)
         read, ids = ([token for _, token in x] for x in (heard, run))
-        yield Exchange(text, _action_text(ids, chat), read, ids, number, start)
+        yield Exchange(text, chat.text_of(ids), read, ids, number, start)
         heard = []
       else:
         heard += run
@@ -66,17 +59,9 @@ def command(ids: list[int], chat: Chat, agent: AgentConfig, *, thinks: bool) -> 
     end = vocabulary.encode(agent.thought_end, markup=True)
     closed = (n for n in sizes if agent.thought_end in vocabulary.decode(ids[:n]))
     start = next(closed, agent.thought_tokens + len(end))  # Or else the end was forced.
-  text = _action_text(ids[start:], chat)
+  text = chat.text_of(ids[start:])
   marker = agent.commands == "free" and agent.command_end
   return text.partition(marker)[0] if marker else text
-
-
-def _action_text(ids: list[int], chat: Chat) -> str:
-  if ids[-len(chat.end_of_turn) :] == chat.end_of_turn:
-    ids = ids[: -len(chat.end_of_turn)]
-  elif ids and ids[-1] in chat.stop_ids:
-    ids = ids[:-1]
-  return chat.vocabulary.decode(ids).removeprefix(chat.reply_lead)
 
 
 def _after(reply: list[int], heard: list[Any]) -> list[Any]:
@@ -98,20 +83,7 @@ def _observation_text(heard: list[Any], chat: Chat, *, first: bool) -> str:
     if not found and opening in text:  # The template has put tools into the head.
       found, rest = opening, text.rpartition(opening)[2]
     return (rest if found else text).removesuffix(chat.close)
-  frames = [(opening, chat.close), *_tool_frames(chat)]
-  fitting = [x for x in frames if text.startswith(x[0]) and text.endswith(x[1])]
-  before, after = max(fitting, key=lambda x: len("".join(x)), default=frames[0])
-  return text.removeprefix(before).removesuffix(after)
-
-
-@functools.lru_cache(1)
-def _tool_frames(chat: Chat) -> list[tuple[str, str]]:
-  """The text around a tool's message, if the template knows tools."""
-  with contextlib.suppress(UsageError):
-    if chat.head_with([_ANY_TOOL]) != chat.head:
-      joint, close = chat.around_tool_reply([_ANY_TOOL])
-      return [(joint.removeprefix(chat.vocabulary.decode(chat.end_of_turn)), close)]
-  return []
+  return text.removeprefix(opening).removesuffix(chat.close)
 
 
 def _kind(token: tuple[int, int]) -> int | None:

@@ -15,6 +15,11 @@ class _Part(pydantic.BaseModel, strict=True, defer_build=True):
   """Further entries are allowed."""
 
 
+class _Result(_Part):
+  name: str
+  content: str
+
+
 class _Turn(_Part):
   observation: str
   action: str
@@ -24,6 +29,7 @@ class _Turn(_Part):
   valid: bool
   exhausted: bool
   state: _Hash
+  results: list[_Result] = []
 
 
 class _Context(_Part):
@@ -65,6 +71,7 @@ class _Episode(_Part):
   total: float = pydantic.Field(alias="return")
   turns: list[_Turn]
   contexts: list[_Context]
+  tools: list[dict[str, Any]] = []
   given: _Given = pydantic.Field(default_factory=_Given)
 
 

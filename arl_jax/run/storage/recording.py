@@ -2,6 +2,7 @@
 
 import math
 import zlib
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -25,11 +26,16 @@ def first_group(trajectory: Trajectory) -> Trajectory:
 
 
 def as_records(
-  trajectory: Trajectory, step: int, chat: Chat, agent: AgentConfig = _PLAIN_AGENT
+  trajectory: Trajectory,
+  step: int,
+  chat: Chat,
+  agent: AgentConfig = _PLAIN_AGENT,
+  tool_episodes: Mapping[Any, Any] | None = None,
 ) -> list[Record]:
   """One JSON object for each episode, with its exact tokens.
 
-  `agent` is needed to separate a turn's command from its thought.
+  `agent` is needed to separate a turn's command from its thought. `tool_episodes` is
+  that of the rollout.
   """
   prefix_of = np.asarray(trajectory.row_prefix)
   trajectory = jax.device_get(trajectory)
@@ -57,10 +63,13 @@ def as_records(
     thinks = bool(agent.thought_tokens and free)
     if thinks and agent.thinks == "asked":  # A free command may begin so as well.
       thinks = agent.thought_end in exchange.action
+    command = conversation.command(exchange.ids, chat, agent, thinks=thinks)
+    if tool_episodes is not None and not thinks:
+      command = chat.after_thought(exchange.heard, command)
     fields = {
       "observation": exchange.observation,
       "action": exchange.action,
-      "command": conversation.command(exchange.ids, chat, agent, thinks=thinks),
+      "command": command,
     }
     if rows.tokens.pixels is None:
       return fields
@@ -82,6 +91,9 @@ def as_records(
       texts(x, own[x.context]) | turn(i, number)
       for number, x in zip(range(columns["turns"]), exchanges, strict=False)
     ]
+    if found := (tool_episodes or {}).get(tuple(columns["seed"])):
+      columns["tools"] = [*found[0]]
+      played = [x | _heard(y) for x, y in zip(played, found[1], strict=False)]
     records.append(
       {"format_version": FORMAT_VERSION, "step": step}
       | columns
@@ -94,6 +106,12 @@ def as_records(
       }
     )
   return records
+
+
+def _heard(message: str) -> Record:
+  """A message of an episode with tools, which its tokens alone would not give back."""
+  results = [{"name": x, "content": y} for x, y in getattr(message, "parts", ())]
+  return {"observation": str(message)} | ({"results": results} if results else {})
 
 
 def _given(arrays: dict[str, Any], episode: int) -> Record:

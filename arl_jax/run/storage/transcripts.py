@@ -14,9 +14,11 @@ def transcript(record: Record, chat: Chat) -> str:
     f"Step {record['step']}, one episode: {ending}, return {record['return']:.2f}"
   ]
   context = 0
-  for exchange in conversation.exchanges(record["contexts"], chat):
+  heard = [x["observation"] for x in record["turns"]]
+  for turn, exchange in enumerate(conversation.exchanges(record["contexts"], chat)):
+    observation = heard[turn] if turn < len(heard) else exchange.observation
     lines += ["        (a fresh context)"] * (exchange.context > context)
-    lines += [speech("env", exchange.observation), speech("agent", exchange.action)]
+    lines += [speech("env", observation), speech("agent", exchange.action)]
     context = exchange.context
   return "\n".join(lines)
 

@@ -41,6 +41,11 @@ class JittedStep:
     shardings = sharding.of_arrays(self.abstract), replicated, replicated
     self.step: Any = jax.jit(train_step, donate_argnums=0, out_shardings=shardings)
 
+  @property
+  def tool_episodes(self) -> Any:
+    """Those of the trainer's rollout, if it has one."""
+    return getattr(getattr(self._trainer, "play", None), "tool_episodes", None)
+
   def init(self) -> TrainState:
     """The state before the first step."""
     states = [self._trainer.init(jax.random.key(seed)) for seed in self._seeds]

@@ -180,7 +180,7 @@ def _run(
       failure = None if isinstance(error, StoppedError) else error
     recent.append(line)
     if reporter:
-      reporter.step(line, sample)
+      reporter.step(line, sample, jitted.tool_episodes)
     if failure:
       save()
       raise failure

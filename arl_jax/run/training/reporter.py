@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import sys
+from typing import Any
 
 import tqdm
 
@@ -57,7 +58,9 @@ class Reporter:
       ]
       self._open = stack.pop_all()
 
-  def step(self, line: Line, sample: Trajectory | None) -> None:
+  def step(
+    self, line: Line, sample: Trajectory | None, tool_episodes: Any = None
+  ) -> None:
     """Logs one step. Every `train.episodes_every` steps it stores the first group."""
     for writer in self._writers:
       writer.write(line)
@@ -74,7 +77,9 @@ class Reporter:
       say(f"Warning at step {alarm.step}, {alarm.name}: {alarm.message}")
     every = self._config.train.episodes_every
     if sample is not None and every and (step == 1 or step % every == 0):
-      records = recording.as_records(sample, step, self._chat, self._config.agent)
+      records = recording.as_records(
+        sample, step, self._chat, self._config.agent, tool_episodes
+      )
       text = "".join(json.dumps(record) + "\n" for record in records)
       self._folder.write(f"{episodes.EPISODES}/{step:06}.jsonl", text.encode())
       say(transcripts.transcript(records[0], self._chat))

@@ -51,7 +51,9 @@ class FunctionCalls(HostedEnv):
     tools = self.tools()
     reward = function_calls(action, self._task["accepted"], tools)
     try:
-      calls = parse_calls(action, [x["function"]["name"] for x in tools])
+      calls = parse_calls(
+        action, {x["function"]["name"]: x["function"]["parameters"] for x in tools}
+      )
       # Some accepted calls break their own function's schema, and count all the same.
       for call in () if reward else calls:
         check_call(call, tools)

@@ -1,0 +1,110 @@
+"""Reads a record's messages and tools, as TRL and OpenAI's API spell them."""
+
+import itertools
+import json
+from typing import Any
+
+from arl_jax._utils.strings import as_message, encodable
+from arl_jax.data import records
+from arl_jax.data.records import Record
+from arl_jax.errors import UsageError
+from arl_jax.text.messages import Results, Said, Tools
+
+Messages = list[tuple[str, str]]
+"""Roles and contents. One reply's results are a single `Results` of the user."""
+
+_NEEDS = "a role and content in each message"
+
+
+def messages(value: Any, role_of_text: str | None) -> Messages:
+  """A list of messages, or text as one message of this role."""
+  if isinstance(value, str) and role_of_text:
+    return [(role_of_text, text(value))]
+  if not isinstance(value, list) or not value:
+    raise UsageError(f"Expected a list of messages, not {str(value)[:30]!r}.")
+  found: Messages = []
+  for role, run in itertools.groupby(map(records.fields, value), _role):
+    if role != "tool":
+      found += [(role, _said(x) if role == "assistant" else _content(x)) for x in run]
+      continue
+    called = (name for name, _ in getattr(found and found[-1][1], "calls", ()))
+    names = itertools.chain(called, itertools.repeat("tool"))
+    results = [
+      (str(x.get("name", y)), _result(x)) for x, y in zip(run, names, strict=False)
+    ]
+    found.append(("user", Results(results)))
+  return found
+
+
+def tools(record: Record) -> Tools:
+  """The schemas in a record's column `tools`, which may be JSON in a string."""
+  schemas = _parsed(record.get("tools") or [], "tools")
+  if not isinstance(schemas, list) or not all(isinstance(x, dict) for x in schemas):
+    raise UsageError("tools must be a list of JSON schemas.")
+  return [
+    x if "function" in x else {"type": "function", "function": x} for x in schemas
+  ]
+
+
+def field(record: Record, name: str, needs: str) -> Any:
+  """A field that must be there. `needs` says which fields the record should have."""
+  if name not in record:
+    found = ", ".join(record)[:80] or "nothing"
+    raise UsageError(f"There is no {name!r}. This needs {needs}; it has {found}.")
+  return record[name]
+
+
+def text(value: Any) -> str:
+  """A string, cleaned for a tokenizer."""
+  if not isinstance(value, str):
+    raise UsageError(f"Expected text in quotes, not {str(value)[:30]!r}.")
+  return as_message(value)
+
+
+def _role(message: Record) -> str:
+  role = text(field(message, "role", _NEEDS)).lower()
+  return "tool" if role in ("ipython", "function") else role
+
+
+def _content(message: Record) -> str:
+  return text(field(message, "content", _NEEDS))
+
+
+def _result(message: Record) -> str:
+  value = field(message, "content", _NEEDS)
+  if not isinstance(value, str):
+    value = json.dumps(_parsed(value, "content"), ensure_ascii=False)
+  return encodable(value)
+
+
+def _said(message: Record) -> str:
+  calls = _parsed(message.get("tool_calls") or [], "tool_calls")
+  if not isinstance(calls, list):
+    raise UsageError("tool_calls must be a list.")
+  reasoning = text(message.get("reasoning_content") or message.get("reasoning") or "")
+  ids = _parsed(message.get("token_ids") or [], "token_ids")
+  if not isinstance(ids, list) or not all(type(x) is int and x >= 0 for x in ids):
+    raise UsageError("token_ids must be a list of token ids.")
+  if ids and not calls and isinstance(message.get("content"), str):
+    return Said(encodable(message["content"]), ids=ids)
+  if not calls and not reasoning:
+    return _content(message)
+  return Said(text(message.get("content", "")), [*map(_call, calls)], reasoning)
+
+
+def _call(call: Any) -> tuple[str, Any]:
+  call = records.fields(call)
+  call = records.fields(call.get("function", call))
+  arguments = _parsed(call.get("arguments", call.get("parameters")) or {}, "arguments")
+  if not isinstance(arguments, dict):
+    raise UsageError("A tool call's arguments must be a JSON object.")
+  return text(field(call, "name", "a name in each tool call")), arguments
+
+
+def _parsed(value: Any, name: str) -> Any:
+  try:
+    value = json.loads(value) if isinstance(value, str) else records.with_numbers(value)
+    json.dumps(value, ensure_ascii=False).encode()
+  except (ValueError, TypeError, RecursionError) as error:
+    raise UsageError(f"{name} is not valid JSON ({error}).") from None
+  return value

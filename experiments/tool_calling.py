@@ -1,0 +1,110 @@
+"""Does untrained Granite make the calls here that it makes in transformers?
+
+  python -m experiments.tool_calling --out=runs/tool_calling --tasks=BFCL_simple.json
+
+Both answer the same BFCL tasks greedily, each from its own rendering of the template.
+It needs PyTorch.
+"""
+
+import contextlib
+import json
+import pathlib
+from typing import Any
+
+import jax
+import numpy as np
+import transformers
+from absl import app, flags
+
+import arl_jax
+from arl_jax import graders
+from arl_jax.rollout.base import BatchSpec, Tasks
+from arl_jax.run.storage import recording
+from arl_jax.suite.calls.function_calls import FunctionCalls
+from experiments import runs
+
+_OUT = flags.DEFINE_string("out", None, "A folder for the replies.", required=True)
+_TASKS = flags.DEFINE_string("tasks", None, "A file of BFCL's.", required=True)
+_COUNT = flags.DEFINE_integer("count", 100, "Its first so many tasks.", lower_bound=1)
+_MODEL = flags.DEFINE_string("model", "ibm-granite/granite-4.0-350m", "The model.")
+
+_MOST_TOKENS, _AT_ONCE = 128, 20
+
+
+def _ours(_: Any) -> list[str]:
+  settings = {
+    "model.name": _MODEL.value,
+    "model.dtype": "float32",
+    "env.name": "function_calls",
+    "env.options.max_turns": 1,
+    "tasks.path": _TASKS.value,
+    "tasks.test_share": 0,
+    "agent.commands": "free",
+    "agent.command_tokens": _MOST_TOKENS,
+    "agent.temperature": 1e-6,
+    "algo.name": "reinforce",
+    "optim.name": "sgd",
+    "rollout.groups": _COUNT.value,
+    "rollout.group_size": 1,
+    "rollout.workers": _AT_ONCE,
+  }
+  with contextlib.closing(
+    arl_jax.build(arl_jax.load_config(None, settings))
+  ) as trainer:
+    first: Any = np.arange(_COUNT.value)[:, None], None, {}
+    snapshot, spec = (
+      trainer.init(jax.random.key(0)).snapshot,
+      BatchSpec(jax.random.key(0)),
+    )
+    played = trainer.play(snapshot, Tasks(*first), spec)
+  records = recording.as_records(played, 0, trainer.policy.actions.chat)
+  return [x["turns"][0]["action"] for x in records]
+
+
+def _theirs(tasks: list[Any]) -> list[str]:
+  auto: Any = transformers.AutoModelForCausalLM
+  model, replies = auto.from_pretrained(_MODEL.value, dtype="float32"), {}
+  tokenizer: Any = transformers.AutoTokenizer.from_pretrained(_MODEL.value)
+  prompts = [
+    tokenizer.apply_chat_template(
+      [{"role": "user", "content": FunctionCalls().reset(x, 0)}],
+      tools=x["tools"],
+      add_generation_prompt=True,
+      tokenize=False,
+    )
+    for x in tasks
+  ]
+  order = sorted(prompts, key=len)
+  for start in range(0, len(order), _AT_ONCE):
+    some = order[start : start + _AT_ONCE]
+    inputs = tokenizer(some, padding=True, padding_side="left", return_tensors="pt")
+    ids = model.generate(**inputs, max_new_tokens=_MOST_TOKENS, do_sample=False)
+    for prompt, row in zip(some, ids[:, inputs.input_ids.shape[1] :], strict=True):
+      replies[prompt] = tokenizer.decode(row).partition(tokenizer.eos_token)[0]
+  return [replies[x] for x in prompts]
+
+
+def main(argv: list[str]) -> None:
+  """Runs the experiment. Replies that are in --out are not made again."""
+  if len(argv) > 1:
+    raise app.UsageError("Give only flags.")
+  (out := pathlib.Path(_OUT.value)).mkdir(parents=True, exist_ok=True)
+  tasks, replies = [*FunctionCalls().load(_TASKS.value, {})][: _COUNT.value], {}
+  for name, answer in {"transformers": _theirs, "arl_jax": _ours}.items():
+    if not (path := out / f"{name}.json").exists():
+      path.write_text(json.dumps(answer(tasks), indent=1))
+    replies[name] = json.loads(path.read_text())
+  rows = []
+  for name, own in replies.items():
+    each = [*zip(own, replies["transformers"], tasks, strict=True)]
+    right = sum(
+      graders.function_calls(x, y["accepted"], y["tools"]) for x, _, y in each
+    )
+    rows.append([name, f"{right:.0f}", str(sum(x == y for x, y, _ in each))])
+  runs.write_table(
+    out, ["Sampler", f"Right, of {len(tasks)}", "As in transformers"], rows
+  )
+
+
+if __name__ == "__main__":
+  app.run(main)
