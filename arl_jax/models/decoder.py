@@ -6,7 +6,6 @@ from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
-from etils import epath
 from flax import traverse_util
 
 from arl_jax.errors import UsageError
@@ -27,8 +26,6 @@ from arl_jax.models.network import Network
 from arl_jax.models.vision import Vision
 
 TRAIN_ALL = Options()
-# How Idefics3's processor writes an image that it does not split.
-_IMAGE, _BORDER, _WHOLE = "<image>", "<fake_token_around_image>", "<global-img>"
 
 
 class Decoder(Model):
@@ -124,21 +121,9 @@ class Decoder(Model):
     return cast(jax.Array, network.apply(variables, pixels))
 
   def image_frame(self, vocabulary: Any) -> tuple[list[int], int, list[int]]:
-    """Idefics3's tokens around an image, or none for a model without `<image>`."""
     if not self.vision:
       raise no_encoder()
-    placeholder = self.vision.token_id
-    if placeholder >= vocabulary.size:
-      raise UsageError(
-        f"The model marks images with token {placeholder}, which the tokenizer lacks. "
-        "Give the model's own tokenizer in --model.tokenizer."
-      )
-    if vocabulary.decode([placeholder]) != _IMAGE:
-      return [], placeholder, []
-    before, after = (
-      vocabulary.encode(text, markup=True) for text in (_BORDER + _WHOLE, _BORDER)
-    )
-    return before, placeholder, after
+    return self.vision.frame(vocabulary)
 
   def output_matrix(self, params: Params) -> jax.Array:
     return self._stop_frozen(params)["embedding" if self.architecture.tied else "head"]
@@ -165,24 +150,7 @@ class Decoder(Model):
     """
     if self.source is None:
       return super().load(key, shardings)
-    shapes = jax.eval_shape(self.init, key)
-    places = traverse_util.flatten_dict(jax.tree.broadcast(shardings, shapes))
-    wanted = {
-      path: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=places[path])
-      for path, x in traverse_util.flatten_dict(shapes).items()
-      if not layout.is_adapter(path)
-    }
-    weights = loading.read(
-      self.source, self.architecture, wanted, self.options.frozen_layers
-    )
-    if adapters := {path: places[path] for path in places if path not in wanted}:
-
-      def draw(key: jax.Array) -> dict[layout.Path, jax.Array]:
-        drawn = traverse_util.flatten_dict(self.init(key))
-        return {path: drawn[path] for path in adapters}
-
-      weights |= jax.jit(draw, out_shardings=adapters)(key)
-    return traverse_util.unflatten_dict(weights)
+    return loading.load(self, key, shardings)
 
   def axes(self, params: Params) -> Any:
     return traverse_util.path_aware_map(lambda path, _: layout.axes(path), params)
@@ -192,15 +160,8 @@ class Decoder(Model):
 
   def save_config(self, folder: str | os.PathLike[str]) -> None:
     """Writes the configs from which `pretrained` and transformers rebuild the model."""
-    path = epath.Path(folder)
-    path.mkdir(parents=True, exist_ok=True)
-    stops = self.stop_ids[0] if len(self.stop_ids) == 1 else list(self.stop_ids) or None
-    ids = {**self.other_ids, "eos_token_id": stops}
-    hub.write_json(path / hub.GENERATION_CONFIG, ids)
-    config = {**self.architecture.to_config(), **ids, "dtype": "float32"}
-    if "text_config" in config:
-      config["text_config"] |= ids
-    hub.write_json(path / hub.CONFIG, config)
+    ids = self.stop_ids, self.other_ids
+    hub.write_configs(folder, self.architecture.to_config(), *ids)
 
   def _encoder(self) -> encoder.Encoder:
     if not self.vision:

@@ -21,7 +21,7 @@ def state(delta: DeltaNet, blocks: int) -> tuple[State, ...]:
 
 
 def mix(layer: Any, x: jax.Array, cache: Any) -> tuple[jax.Array, Any]:
-  """The output for `[B, T, width]` inputs, and what the recurrence gives for a cache."""
+  """The output for `[B, T, width]` inputs, and the recurrence's entry for a cache."""
   a, delta = layer.architecture, layer.architecture.delta
   heads, taps = delta.value_heads, nn.initializers.normal(delta.taps**-0.5)
   rate = layer.weight("decay_rate", nn.initializers.normal(1.0), heads)

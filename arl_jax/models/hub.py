@@ -96,3 +96,21 @@ def read_json(source: str, filename: str) -> dict[str, Any] | None:
 def write_json(path: epath.Path, contents: dict[str, Any]) -> None:
   """Writes a JSON file as transformers does."""
   path.write_text(json.dumps(contents, indent=2, sort_keys=True) + "\n")
+
+
+def write_configs(
+  folder: str | os.PathLike[str],
+  config: dict[str, Any],
+  stop_ids: tuple[int, ...],
+  other_ids: dict[str, Any],
+) -> None:
+  """Writes a model's config and its generation config, with these token ids."""
+  path = epath.Path(folder)
+  path.mkdir(parents=True, exist_ok=True)
+  stops = stop_ids[0] if len(stop_ids) == 1 else list(stop_ids) or None
+  ids = {**other_ids, "eos_token_id": stops}
+  write_json(path / GENERATION_CONFIG, ids)
+  config = {**config, **ids, "dtype": "float32"}
+  if "text_config" in config:
+    config["text_config"] |= ids
+  write_json(path / CONFIG, config)

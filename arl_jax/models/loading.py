@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from flax import traverse_util
 
 from arl_jax.errors import UsageError
 from arl_jax.models import hub, layout
@@ -18,7 +19,29 @@ from arl_jax.models.naming import Naming
 _COMPARED_ROWS = 4096
 
 
-def read(
+def load(decoder: Any, key: jax.Array, shardings: Any) -> Any:
+  """A `Decoder`'s weights from its source, with any adapters drawn from `key`."""
+  shapes = jax.eval_shape(decoder.init, key)
+  places = traverse_util.flatten_dict(jax.tree.broadcast(shardings, shapes))
+  wanted = {
+    path: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=places[path])
+    for path, x in traverse_util.flatten_dict(shapes).items()
+    if not layout.is_adapter(path)
+  }
+  weights = _read(
+    decoder.source, decoder.architecture, wanted, decoder.options.frozen_layers
+  )
+  if adapters := {path: places[path] for path in places if path not in wanted}:
+
+    def draw(key: jax.Array) -> dict[layout.Path, jax.Array]:
+      drawn = traverse_util.flatten_dict(decoder.init(key))
+      return {path: drawn[path] for path in adapters}
+
+    weights |= jax.jit(draw, out_shardings=adapters)(key)
+  return traverse_util.unflatten_dict(weights)
+
+
+def _read(
   source: str,
   architecture: Architecture,
   wanted: Mapping[layout.Path, jax.ShapeDtypeStruct],

@@ -73,7 +73,7 @@ def is_wrapped(architecture: Architecture) -> bool:
 
 
 class Naming(NamedTuple):
-  """The names for one checkpoint: `text` is the decoder's module, and `head` a tensor."""
+  """One checkpoint's names: `text` is the decoder's module, and `head` a tensor."""
 
   architecture: Architecture
   text: str

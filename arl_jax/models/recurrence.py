@@ -113,7 +113,7 @@ def prepare(heads: Heads) -> _Chunk:
 
 
 def advance(matrix: jax.Array, chunk: _Chunk) -> tuple[jax.Array, jax.Array]:
-  """The matrix after a chunk, and the chunk's `[..., size, heads, value_dim]` output."""
+  """The matrix after a chunk, and its `[..., size, heads, value_dim]` output."""
   change = chunk.written - dot(chunk.erased, matrix, -1, -2)
   output = dot(chunk.queries, matrix, -1, -2) + dot(chunk.scores, change, -1, -2)
   return chunk.decay * matrix + dot(chunk.keys, change, -2, -2), output.swapaxes(-2, -3)

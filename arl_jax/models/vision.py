@@ -9,6 +9,8 @@ from arl_jax.errors import UsageError
 from arl_jax.models import checks
 
 FAMILY, CLASS = "idefics3", "Idefics3ForConditionalGeneration"
+# How Idefics3's processor writes an image that it does not split.
+_IMAGE, _BORDER, _WHOLE = "<image>", "<fake_token_around_image>", "<global-img>"
 
 # What transformers assumes for a key that a config leaves out.
 _DEFAULTS = {
@@ -71,6 +73,21 @@ class Vision:
   def tokens(self) -> int:
     """The positions that an image takes in a context."""
     return (self.size // (self.patch * self.merge)) ** 2
+
+  def frame(self, vocabulary: Any) -> tuple[list[int], int, list[int]]:
+    """Idefics3's tokens around an image, or none for a model without `<image>`."""
+    placeholder = self.token_id
+    if placeholder >= vocabulary.size:
+      raise UsageError(
+        f"The model marks images with token {placeholder}, which the tokenizer lacks. "
+        "Give the model's own tokenizer in --model.tokenizer."
+      )
+    if vocabulary.decode([placeholder]) != _IMAGE:
+      return [], placeholder, []
+    before, after = (
+      vocabulary.encode(text, markup=True) for text in (_BORDER + _WHOLE, _BORDER)
+    )
+    return before, placeholder, after
 
   @classmethod
   def from_config(cls, config: Mapping[str, Any]) -> "Vision":

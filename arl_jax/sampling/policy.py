@@ -135,7 +135,7 @@ class Policy:
     return None if x is None else numpy.zeros((*shape, *x.shape), x.dtype)
 
   def prefill_prefixes(self, params: Params, prefixes: Prefixes) -> Cache:
-    """The layers' entries, with keys and values `[layers, P, kv_heads, L, head_dim]`."""
+    """The layers' entries. Keys and values are `[layers, P, kv_heads, L, head_dim]`."""
     runs = Runs.whole(prefixes.length, prefixes.ids.shape[1])
     attend = self.within(runs.row)
     return self.hidden(params, prefixes.ids, runs.offset, attend, Cache(), runs=runs)[1]

@@ -22,16 +22,15 @@ torch = pytest.importorskip("torch")
 TOKENS = np.random.default_rng(0).integers(0, 50, (2, 150))
 TEXT, BOTH = transformers.AutoModelForCausalLM, transformers.AutoModelForImageTextToText
 SEEING = {"hidden_size": 16, "intermediate_size": 16, "patch_size": 4}
+QWEN_SEEING = SEEING | {"depth": 1, "num_heads": 2, "out_hidden_size": 32}
 WRAPPERS = {
   "gemma3": {
     "vision_config": SEEING
     | {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 8},
     "mm_tokens_per_image": 4,
   },
-  **dict.fromkeys(
-    ("qwen3_5", "qwen3_5_moe"),
-    {"vision_config": SEEING | {"depth": 1, "num_heads": 2, "out_hidden_size": 32}},
-  ),
+  "qwen3_5": {"vision_config": QWEN_SEEING},
+  "qwen3_5_moe": {"vision_config": QWEN_SEEING},
 }
 
 

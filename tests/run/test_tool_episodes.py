@@ -19,7 +19,8 @@ from arl_jax.run.storage.folder import RunFolder
 TEMPLATE = (
   "{% if tools %}<|im_start|>system\n{{ tools | tojson }}<|im_end|>\n{% endif %}"
   "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n"
-  "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n<think>\n{% endif %}"
+  "{% endfor %}{% if add_generation_prompt %}"
+  "<|im_start|>assistant\n<think>\n{% endif %}"
 )
 CALL = '<tool_call>{"name": "spell", "arguments": {"word": "%s"}}</tool_call>'
 REPLIES = [

@@ -241,5 +241,5 @@ def test_k6_supervised_calls_are_trained_in_an_episodes_tokens(
   ids, places = framing(name).conversation(chat.asked, chat.replies, chat.tools)
   want = [x for x, _ in pieces] + [framing(name).reply("23")]
   want = want if answered else want[:2]
-  assert ids == sum(want, [])
+  assert ids == [x for part in want for x in part]
   assert [ids[x.start : x.stop] for (x,) in places] == want[1::2]
