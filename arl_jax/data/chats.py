@@ -1,5 +1,6 @@
 """Reads a record's messages and tools, as TRL and OpenAI's API spell them."""
 
+import contextlib
 import itertools
 import json
 from typing import Any
@@ -36,11 +37,18 @@ def messages(value: Any, role_of_text: str | None) -> Messages:
   return found
 
 
-def tools(record: Record) -> Tools:
-  """The schemas in a record's column `tools`, which may be JSON in a string."""
-  schemas = _parsed(record.get("tools") or [], "tools")
+def tools(record: Record, texts: list[str]) -> Tools:
+  """The schemas in a record's column `tools`, which may be JSON in a string.
+
+  A column of that name with anything else is refused only if the `texts` make calls.
+  """
+  schemas: Any = None
+  with contextlib.suppress(UsageError):
+    schemas = _parsed(record.get("tools") or [], "tools")
   if not isinstance(schemas, list) or not all(isinstance(x, dict) for x in schemas):
-    raise UsageError("tools must be a list of JSON schemas.")
+    if any(getattr(x, "calls", ()) for x in texts):
+      raise UsageError("tools must be a list of JSON schemas.")
+    return ()
   return [
     x if "function" in x else {"type": "function", "function": x} for x in schemas
   ]

@@ -28,6 +28,7 @@ class Conversation(NamedTuple):
     first: The first reply that is trained on. Earlier replies are part of the prompt.
     labels: From 0 (bad) to 1 (good): one for all trained steps, or one for each.
     tools: The schemas that the model is shown.
+    verbatim: Whether the replies are an expert's, with whatever thought they need.
   """
 
   system: str
@@ -36,6 +37,7 @@ class Conversation(NamedTuple):
   first: int = 0
   labels: tuple[float, ...] = (1.0,)
   tools: Tools = ()
+  verbatim: bool = False
 
 
 class Example(NamedTuple):
@@ -62,7 +64,7 @@ def read(path: str, loss: str) -> list[Example]:
         found = [(good,), (bad._replace(labels=(0.0,)),)]
       else:
         found = [(_unpaired(record),)]
-      tools = chats.tools(record)
+      tools = chats.tools(record, [y for x in found[0] for y in _texts(x)])
     for each in found:
       examples.append(Example(where, tuple(x._replace(tools=tools) for x in each)))
   return examples

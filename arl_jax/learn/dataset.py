@@ -156,7 +156,7 @@ class Dataset:
 
   def _encode(self, conversation: Conversation, framing: Framing) -> _Row:
     said = conversation.asked, conversation.replies, conversation.tools
-    ids, replies = framing.conversation(*said)
+    ids, replies = framing.conversation(*said, conversation.verbatim)
     steps = [span for reply in replies[conversation.first :] for span in reply]
     labels, prompt = np.full(len(ids), -1, np.float32), steps[0].start
     given = conversation.labels

@@ -189,6 +189,8 @@ class PackedForward:
     each = prefixes // self._shards
     budget = max(self.microbatch_tokens, batch.tokens.ids.shape[1])
     room = _PASSES_IN_CHUNK * max(1, budget // size)
+    if self.policy.model._states:  # The recurrence leaves room for each of these rows.
+      room = min(room, max(1, budget * prefixes // (32 * len(batch.tokens.ids))))
     count = min(n for n in range(1, each + 1) if each % n == 0 and each // n <= room)
 
     def cut(x: jax.Array) -> jax.Array:

@@ -86,9 +86,10 @@ class Chat:
     stops = {self.end_of_turn[-1], vocabulary.tokenizer.eos_token_id, *stop_ids}
     self.stop_ids = sorted(i for i in stops if i is not None and i < vocabulary.size)
 
-  def opens_thought(self, prompt: str) -> bool:
+  def opens_thought(self, prompt: Sequence[int]) -> bool:
     """Whether a prompt's end has begun the model's reasoning for it."""
-    return prompt.rstrip().endswith(THINK)
+    end = self.vocabulary.decode([x for x in prompt[-9:] if x >= 0])
+    return end.rstrip().endswith(THINK)
 
   def text_of(self, reply: Sequence[int]) -> str:
     """A reply's text, without the end of its turn."""
@@ -100,9 +101,7 @@ class Chat:
 
   def after_thought(self, prompt: Sequence[int], reply: str) -> str:
     """A reply without the reasoning that its prompt began. Nothing, if that goes on."""
-    opened = self.opens_thought(
-      self.vocabulary.decode([x for x in prompt[-9:] if x >= 0])
-    )
+    opened = self.opens_thought(prompt)
     return reply.partition(THOUGHT_END)[2].lstrip() if opened else reply
 
   def after_reply(self, text: str) -> str:

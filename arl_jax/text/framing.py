@@ -10,7 +10,9 @@ import re
 import sys
 from collections.abc import Sequence
 
-from arl_jax.text.chat import FIRST, REPLY, Chat
+from absl import logging
+
+from arl_jax.text.chat import FIRST, REPLY, THOUGHT_END, Chat
 from arl_jax.text.messages import FORM, Results, Said, Tools
 from arl_jax.text.tool_template import ToolTemplate, described
 
@@ -92,26 +94,36 @@ class Framing:
       zip(names, shown, strict=True)
     ) if parts else shown[0]
 
-  def reply(self, text: str, tools: Tools = ()) -> list[int]:
-    """A reply's canonical tokens, with the end of the turn. It may be a `Said`."""
-    chat, words = self._chat, self._words
-    if isinstance(text, Said) and (text.calls or text.reasoning):
-      content, reasoning = map(self._escaped, (text.content, text.reasoning))
-      calls = json.loads(self._escaped(json.dumps(text.calls, ensure_ascii=False)))
-      written = self.template.reply(Said(content, calls, reasoning))
-      return self._encoded(chat.reply_lead + written) + chat.end_of_turn
-    ids = text.ids if isinstance(text, Said) else ()
-    if ids and max(ids) < words.size and chat.text_of(ids) == text:
-      return [*ids]
-    markup = (
-      self.template.form if tools else ""
-    )  # Some mark a call with special tokens.
-    return (
-      self._encoded(self._escaped(chat.reply_lead + text, markup)) + chat.end_of_turn
-    )
+  def reply(
+    self, text: str, tools: Tools = (), prompt: Sequence[int] = ()
+  ) -> list[int]:
+    """A reply's canonical tokens, with the end of the turn. It may be a `Said`.
+
+    If the `prompt` before it has opened a thought that it leaves open, that is closed.
+    """
+    chat, said = self._chat, text if isinstance(text, Said) else Said(text)
+    if said.ids and max(said.ids) < self._words.size and chat.text_of(said.ids) == text:
+      return [*said.ids]
+    # Some templates mark a call with special tokens.
+    written = self._escaped(said.content, self.template.form if tools else "")
+    if (reasoning := self._escaped(said.reasoning)) or said.calls:
+      calls = json.loads(self._escaped(json.dumps(said.calls, ensure_ascii=False)))
+      written = self.template.reply(Said(written, calls, reasoning))
+    if chat.opens_thought(prompt) and THOUGHT_END not in written:
+      written = f"{reasoning}\n{THOUGHT_END}\n\n{written}"
+    if reasoning.strip() not in written:
+      message = (
+        "The template leaves the data's reasoning out. See agent.thought_tokens."
+      )
+      logging.log_first_n(logging.WARNING, message, 1)
+    return self._encoded(chat.reply_lead + written) + chat.end_of_turn
 
   def conversation(
-    self, asked: Sequence[str], replies: Sequence[Sequence[str]], tools: Tools = ()
+    self,
+    asked: Sequence[str],
+    replies: Sequence[Sequence[str]],
+    tools: Tools = (),
+    verbatim: bool = False,
   ) -> tuple[list[int], list[list[range]]]:
     """A conversation's tokens as an episode would have them, and where its replies are.
 
@@ -119,6 +131,7 @@ class Framing:
       asked: The user's messages, or `Results`.
       replies: The reply to each message, as steps to be joined by line breaks.
       tools: The schemas.
+      verbatim: Whether a thought that the template opens is left open.
 
     Returns:
       The ids, and for each reply the places of its steps. A step includes the line
@@ -135,7 +148,7 @@ class Framing:
       for i, step in enumerate(steps):
         start = len(ids)
         if len(steps) == 1:
-          ids += self.reply(step, tools)
+          ids += self.reply(step, tools, () if verbatim else ids)
         else:
           ids += encode(step if i else self._chat.reply_lead + step)
           ids += encode("\n") if i + 1 < len(steps) else self._chat.end_of_turn

@@ -6,8 +6,6 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from absl import logging
-
 from arl_jax._utils.strings import common_prefix
 from arl_jax.errors import UsageError
 from arl_jax.text.chat import FIRST, REPLY, SECOND, THINK, THOUGHT_END, Chat
@@ -64,11 +62,6 @@ class ToolTemplate:
       and self._written(Said(said.content, (), said.reasoning)) == text
     ):  # Or only without content.
       text += self.calls(said.calls)
-    if said.reasoning.strip() not in text:
-      message = (
-        "The template leaves the data's reasoning out. See agent.thought_tokens."
-      )
-      logging.log_first_n(logging.WARNING, message, 1)
     return text
 
   def calls(self, calls: Sequence[tuple[str, Any]]) -> str:
@@ -146,8 +139,6 @@ class ToolTemplate:
     else:  # The template begins a reply otherwise than it shows a past one.
       text = text.removeprefix(cue)
       text = text.partition(THOUGHT_END)[2].lstrip() if text.startswith(THINK) else text
-      if chat.opens_thought(chat.close):
-        text = f"{said.reasoning}\n{THOUGHT_END}\n\n{text}"
     end = chat.vocabulary.decode(chat.end_of_turn)
     body, found, rest = text.rpartition(end)
     return (body if found and not rest.strip() else text).removeprefix(chat.reply_lead)

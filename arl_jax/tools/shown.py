@@ -70,10 +70,12 @@ def _described(text: str) -> dict[str, Any]:
 
 def _typed(hint: Any) -> dict[str, Any]:
   origin, parts = typing.get_origin(hint), typing.get_args(hint)
+  if origin is typing.Annotated and all(isinstance(x, str) for x in parts[1:]):
+    return _typed(parts[0])
   if origin in (typing.Union, types.UnionType):
     each = [_typed(x) for x in parts if x is not type(None)]
-    plain = all([*x] == ["type"] for x in each)
-    schema = _one_of(x["type"] for x in each) if plain else {"anyOf": each}
+    plain = all([*x] == ["type"] and isinstance(x["type"], str) for x in each)
+    schema = _one_of(sorted(x["type"] for x in each)) if plain else {"anyOf": each}
     schema = each[0] if len(each) == 1 else schema
     return schema | ({"nullable": True} if len(each) < len(parts) else {})
   if origin is typing.Literal or isinstance(hint, enum.EnumType):
@@ -92,5 +94,5 @@ def _typed(hint: Any) -> dict[str, Any]:
 
 
 def _one_of(kinds: Any) -> dict[str, Any]:
-  names = sorted({*kinds})
+  names = [*dict.fromkeys(kinds)]
   return {"type": names if len(names) > 1 else names[0]}

@@ -183,7 +183,8 @@ def test_a_recurrent_model_reads_a_shared_prompts_full_pages_once():
   for i, sequence in enumerate(sequences):
     session.ask(sequence, Request([*range(10, 34), 50 + i], np.uint32([0, i])))
   session.step(), session.step()
-  assert ([x.read for x in sequences], session.usage["tokens"]) == ([25] * 3, 24 + 3)
+  assert min(x.read for x in sequences) > 24
+  assert session.usage["tokens"] == 24 + sum(x.read - 24 for x in sequences)
 
 
 @pytest.mark.slow

@@ -63,12 +63,12 @@ def test_a_schema_comes_from_the_types_and_the_docstring(box):
     "type": "object",
     "properties": {
       "a": {"type": "integer", "description": "The first number."},
-      "b": {"type": "integer", "description": "The second.", "default": 0},
+      "b": {"type": "integer", "description": "The second."},
     },
     "required": ["a"],
-    "additionalProperties": False,
   }
   add = {"name": "add", "description": "Adds two numbers.", "parameters": parameters}
+  add["return"] = {"type": "integer"}
   assert box.schemas() == [{"type": "function", "function": add}]
 
 

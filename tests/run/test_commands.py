@@ -104,7 +104,7 @@ def workdir(tmp_path_factory):
   path, live = tmp_path_factory.mktemp("run"), {}
   report = reporter.Reporter.step
 
-  def watch(self, line, sample):
+  def watch(self, line, *more):
     report(self, line, sample)
     if line["step"] in (20, 200):
       gc.collect()

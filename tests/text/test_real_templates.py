@@ -239,7 +239,8 @@ def test_k6_supervised_calls_are_trained_in_an_episodes_tokens(
   (path := tmp_path / "chats.jsonl").write_text(json.dumps(record))
   ((_, (chat,)),) = layouts.read(str(path), "sft")
   ids, places = framing(name).conversation(chat.asked, chat.replies, chat.tools)
-  want = [x for x, _ in pieces] + [framing(name).reply("23")]
+  opened = "\n</think>\n\n" * (name == "qwen3_5_think")
+  want = [x for x, _ in pieces] + [framing(name).reply(opened + "23")]
   want = want if answered else want[:2]
   assert ids == [x for part in want for x in part]
   assert [ids[x.start : x.stop] for (x,) in places] == want[1::2]

@@ -5,14 +5,18 @@ import pathlib
 from collections.abc import Mapping
 from typing import Any
 
+from absl import logging
+
 from arl_jax import models
+from arl_jax.config.model import ModelConfig
 from arl_jax.errors import UsageError
-from arl_jax.models import saving
+from arl_jax.models import naming, saving
+from arl_jax.models.checkpoint import Checkpoint
 from arl_jax.run import build
 from arl_jax.run.setup import loading
 from arl_jax.run.setup.parts import open_parts
 from arl_jax.run.storage import trained
-from arl_jax.run.storage.folder import is_run
+from arl_jax.run.storage.folder import RunFolder, is_run
 from arl_jax.run.system import machine
 
 
@@ -53,13 +57,16 @@ def export(
   model.stop_ids = tuple(policy.actions.chat.stop_ids)  # As it was trained.
   from_scratch = settings.name == loading.TINY or settings.random_weights
   has_base = not (from_scratch or run.config.demos.steps or is_run(settings.name))
+  base = settings.name if has_base else None
+  if naming.is_wrapped(model.architecture) and not adapter_only:
+    base = _origin(settings)
   weights = run.weights(model, policy.mesh)[run.config.eval.member]
   models.export(
     model,
     weights["model"],
     out,
     adapter_only=adapter_only,
-    base_name=(settings.name if has_base else None) if adapter_only else _origin(run),
+    base_name=base,
   )
   if machine.is_leader():
     words, folder = policy.actions.chat.vocabulary, pathlib.Path(out).expanduser()
@@ -70,11 +77,15 @@ def export(
   return run.step
 
 
-def _origin(run: trained.Trained) -> str | None:
+def _origin(settings: ModelConfig) -> str | None:
   """The checkpoint that a run, or the first of the runs before it, started from."""
-  settings = run.config.model
-  if settings.name == loading.TINY or settings.random_weights:
+  if settings.random_weights:
     return None
-  return (
-    _origin(trained.find(settings.name)) if is_run(settings.name) else settings.name
-  )
+  if is_run(settings.name):
+    return _origin(RunFolder(settings.name).config({}).model)
+  try:
+    Checkpoint(settings.name)
+  except UsageError as error:
+    logging.warning("Exporting the text model without its image encoder. %s", error)
+    return None
+  return settings.name

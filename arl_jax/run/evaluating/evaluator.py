@@ -46,6 +46,7 @@ class Evaluator:
 
     self.count, self._groups = parts.setup.test_size(rollout(1), stored)
     self._play = play = rollout(self._groups)
+    self.tool_episodes = play.tool_episodes
     self.members = play.members
     hooks = build.rollout_hooks(
       resolving.for_step(config), play, parts.aux_loaders, training=False

@@ -34,8 +34,8 @@ _UNCHECKED = {
 }
 
 _REFRAMED = (
-  "the observations of episodes with tools, as they were stored before each result "
-  "became a message of its own"
+  "the tokens between replies, and the observations of episodes with tools, as they "
+  "were stored before each message went through the chat template"
 )
 
 
@@ -132,9 +132,11 @@ class _Replay:
         for turn in record["turns"][:1] if self._config.train.hooks else ():
           for x in turn["rewards"].keys() - rewarded.turns.rewards.keys():
             skipped.setdefault(x, f"the reward {x!r}, as a hook added it")
-        if differences.reframed(record, replayed):
-          self._unchecked[_REFRAMED] = None
-        if found := differences.first(record, replayed, self._chat, skipped):
+        both = record, replayed, self._chat, skipped
+        found = differences.first(*both)
+        if found and self._hosted and "tools" not in record:
+          found, self._unchecked[_REFRAMED] = differences.first(*both, True), None
+        if found:
           fault = played.faults[i].strip().rpartition("\n")[2]
           place = f"{name}, step {record['step']}, episode {first + i + 1}"
           yield place + found + f"\n  A fault ended the replay: {fault!r}" * bool(fault)

@@ -35,7 +35,11 @@ class _Pair(NamedTuple):
 
 
 def first(
-  stored: Record, replayed: Record, chat: Chat, skipped: Collection[str]
+  stored: Record,
+  replayed: Record,
+  chat: Chat,
+  skipped: Collection[str],
+  loosely: bool = False,
 ) -> str:
   """The turn, what differs, and both values; empty if nothing differs.
 
@@ -44,19 +48,23 @@ def first(
     replayed: The record of its replay.
     chat: The framing of both.
     skipped: The names of the rewards and costs to leave out.
+    loosely: Whether the record's messages may have been framed otherwise.
   """
   for turn, name, *values in _pairs(stored, replayed, chat, skipped):
-    framed = name.startswith(("the observation", "context", "the hash of the state"))
-    if not _same(*values) and not (framed and reframed(stored, replayed)):
+    excused = loosely and _reframed(name, values, bool(replayed["tools"]))
+    if not _same(*values) and not excused:
       old, new = _shown(*values)
       place = "" if turn is None else f", turn {turn + 1}"
       return f"{place}: {name} differs.\n  stored:   {old}\n  replayed: {new}"
   return ""
 
 
-def reframed(stored: Record, replayed: Record) -> bool:
-  """Whether a record has tools in tokens that are no longer those of its messages."""
-  return "tools" in replayed and "tools" not in stored
+def _reframed(name: str, values: list[Any], has_tools: bool) -> bool:
+  """Whether a difference may be the template's doing, and not the environment's."""
+  if name == "the observation" and not has_tools:
+    return len({"".join(x.split()).replace("\ufffd", "") for x in values}) == 1
+  kinds = "the observation", "the command", "context", *["the hash of"] * has_tools
+  return name.startswith(kinds)
 
 
 def _pairs(

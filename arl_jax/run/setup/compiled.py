@@ -57,7 +57,9 @@ class CompiledSetup(EnvSetup):
       for start, end in itertools.pairwise([*starts, len(turns)]) if turns else ():
         kept = max(start - memory.kept_turns, 0)
         asked = preface + seen[0], *seen[kept + 1 : end]
-        yield Conversation("", asked, tuple(replies[kept:end]), first=start - kept)
+        yield Conversation(
+          "", asked, tuple(replies[kept:end]), first=start - kept, verbatim=True
+        )
 
     def episodes(count: int, test: bool) -> list[Example]:
       key = jax.random.fold_in(jax.random.key(_EXPERT), test)

@@ -167,6 +167,7 @@ def _encoded(config: Config, policy: Policy, played: Sequence[Played]) -> list[E
   agent, limits = config.agent, config.rollout
   framing = Framing(policy.actions.chat, agent.note, limits.observation_tokens)
   size = limits.context_within(policy.model.max_positions)
+  free = agent.commands == "free" and not agent.thought_tokens
   contexts = []
   windowing = Windowing(config.memory.forget_every, config.memory.kept_turns)
   for episode in played:
@@ -175,16 +176,16 @@ def _encoded(config: Config, policy: Policy, played: Sequence[Played]) -> list[E
     ids, marked = first, [False] * len(first)
     asked = [False, *(bool(x.info.get("asks")) for x in episode.steps)]
     actions = [_spoken(framing, x, episode.tools) for x in episode.said]
-    replies = [
-      framing.reply(agent.reply("", *x), episode.tools)
-      for x in zip(actions, asked, strict=False)
-    ]
+    texts = [agent.reply("", *x) for x in zip(actions, asked, strict=False)]
     earlier = False
-    for turn, (reply, step) in enumerate(zip(replies, episode.steps, strict=True), 1):
+    for turn, (text, step) in enumerate(zip(texts, episode.steps, strict=True), 1):
+      reply = framing.reply(text, episode.tools, ids if free else ())
       ids, marked = ids + reply, marked + [True] * len(reply)
-      if turn == len(replies):
+      if turn == len(texts):
         break
-      action = max(policy.actions.longest, len(replies[turn]))
+      action = max(
+        policy.actions.longest, len(framing.reply(texts[turn], episode.tools))
+      )
       results, from_tool = getattr(step.text, "parts", ()), step.info.get("from_tool")
       message = step_message(step.text, results, bool(from_tool), episode.tools)
       room, said = window.room(reply, action), actions[turn - 1]

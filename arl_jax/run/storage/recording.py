@@ -59,12 +59,12 @@ def as_records(
     return jax.tree.map(lambda x: x[episode, number].item(), given)
 
   def texts(exchange: conversation.Exchange, row: int) -> Record:
-    free = rows.tokens.allowed.support[row, exchange.start] == Support.ANY_BUT_STOP
-    thinks = bool(agent.thought_tokens and free)
+    support = rows.tokens.allowed.support[row, exchange.start]
+    thinks = bool(agent.thought_tokens and support == Support.ANY_BUT_STOP)
     if thinks and agent.thinks == "asked":  # A free command may begin so as well.
       thinks = agent.thought_end in exchange.action
     command = conversation.command(exchange.ids, chat, agent, thinks=thinks)
-    if tool_episodes is not None and not thinks:
+    if tool_episodes is not None and not thinks and support != Support.LISTED:
       command = chat.after_thought(exchange.heard, command)
     fields = {
       "observation": exchange.observation,
@@ -91,9 +91,10 @@ def as_records(
       texts(x, own[x.context]) | turn(i, number)
       for number, x in zip(range(columns["turns"]), exchanges, strict=False)
     ]
-    if found := (tool_episodes or {}).get(tuple(columns["seed"])):
-      columns["tools"] = [*found[0]]
-      played = [x | _heard(y) for x, y in zip(played, found[1], strict=False)]
+    if tool_episodes is not None:
+      columns["tools"], shown = tool_episodes.get(tuple(columns["seed"]), ([], ()))
+      for own_turn, message in zip(played, shown, strict=False):
+        own_turn |= _heard(message)
     records.append(
       {"format_version": FORMAT_VERSION, "step": step}
       | columns
