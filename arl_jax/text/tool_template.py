@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -33,8 +34,7 @@ class ToolTemplate:
     self._style = functools.lru_cache(64)(self._style_for)
     with contextlib.suppress(*_REFUSALS):
       self.lists = chat.render([FIRST], _SOME_TOOLS) != chat.render([FIRST])
-    # What stands for no content, and how arguments are given.
-    for self._blank, self._dump in ("", dict), (None, dict), (None, json.dumps):
+    for self._dump in dict, json.dumps:  # Some want the arguments as a string.
       with contextlib.suppress(*_REFUSALS):
         if _EXAMPLE[0] in (text := self._written(Said("", [_EXAMPLE]))):
           self.writes, self.form = True, text.rpartition(THOUGHT_END)[2].strip()
@@ -83,7 +83,9 @@ class ToolTemplate:
 
   def _style_for(self, count: int, earlier: bool) -> int | None:
     """How many calls the template takes before so many results; 0 for a plain reply."""
-    for calls in (count, 1, 0) * (self.lists or self.writes):
+    source = self._chat.vocabulary.tokenizer.get_chat_template(tools=_SOME_TOOLS)
+    has_role = self.lists or self.writes or re.search("['\"]tool['\"]", source)
+    for calls in (count, 1, 0) * bool(has_role):
       with contextlib.suppress(*_REFUSALS):
         text = self._round(calls, [(_EXAMPLE[0], SECOND)] * count, (), earlier)
         if self._chat.after_reply(text).count(SECOND) == count:
@@ -118,7 +120,6 @@ class ToolTemplate:
     if said.reasoning:
       message["reasoning_content"] = said.reasoning
     if said.calls:
-      message["content"] = said.content or self._blank
       message["tool_calls"] = [
         {
           "id": ids[i] if ids else _call_id(i),

@@ -105,7 +105,7 @@ def workdir(tmp_path_factory):
   report = reporter.Reporter.step
 
   def watch(self, line, *more):
-    report(self, line, sample)
+    report(self, line, *more)
     if line["step"] in (20, 200):
       gc.collect()
       live[line["step"]] = len(jax.live_arrays()), len(gc.get_objects())

@@ -112,19 +112,18 @@ def served(name, messages):
 
 
 def assistant(name, calls):
-  dump = json.dumps if name.startswith("deepseek") else dict
   listed = [
     {
       "id": f"call0000{i}",
       "type": "function",
-      "function": {"name": x, "arguments": dump(y)},
+      "function": {"name": x, "arguments": y},
     }
     for i, (x, y) in enumerate(calls)
   ]
   message = {"role": "assistant", "content": "", "tool_calls": listed}
   if name in ("qwen3", "qwen3_5_think"):
     message["reasoning_content"] = "Count them."
-  return message | ({"content": None} if dump is json.dumps else {})
+  return message
 
 
 def episode(name):
@@ -149,8 +148,9 @@ def episode(name):
       {"role": "tool", "name": x, "tool_call_id": f"call0000{i}", "content": y}
       for i, (x, y) in enumerate(results.parts)
     ]
-    if name == "gemma3":
+    if name in ("gemma3", "deepseek_r1_distill"):  # They write no calls beside content.
       message = {"role": "assistant", "content": text}
+    if name == "gemma3":
       new = [{"role": "user", "content": str(results)}]
     if name == "llama3_1":  # Its template refuses to write two calls.
       message = assistant(name, calls[-1:])
@@ -175,7 +175,7 @@ def test_k1_k2_k3_k8_two_calls_and_a_second_round_have_the_templates_tokens(name
       assert (decode(so_far), so_far) == (decode(want), want)
     else:  # These write history otherwise than it was sampled.
       assert (decode(ids), ids) == (decode(want[-len(ids) :]), want[-len(ids) :])
-      assert decode(want[: -len(ids)]).endswith((SPECIALS[name][0], "call▁end\uff5c>"))
+      assert decode(want[: -len(ids)]).endswith(SPECIALS[name][0])
 
 
 @pytest.mark.parametrize("name", SPECIALS)

@@ -35,7 +35,9 @@ def watch(workdir: str, overrides: Mapping[str, Any]) -> None:
   evaluator, states, _ = subjects.of_run(run)
   chat = evaluator.parts.loader.policy.actions.chat
   for played, tasks in evaluator.batches(states[run.config.eval.member]):
-    records = recording.as_records(played, run.step, chat, tool_episodes=evaluator.tool_episodes)
+    records = recording.as_records(
+      played, run.step, chat, tool_episodes=evaluator.tool_episodes
+    )
     counted = outcomes.counted(played, tasks, run.config.eval.choose)
     for i in counted[: evaluator.count - tasks.start].flat:
       machine.print_once(transcript(records[i], chat) + "\n")
