@@ -38,7 +38,7 @@ def _row(name: str, seed: int, settings: dict[str, Any]) -> list[str]:
   workdir = pathlib.Path(_OUT.value, f"{name}_{seed}")
   common = {
     "env.name": "benchmarks.sleepy:SlowGuess",
-    "train.hooks": "experiments.asynchronous:SlowShare",
+    "train.hooks": f"{__name__}:SlowShare",
     "train.episodes_every": 0,
   }
   overrides = common | settings | {"workdir": workdir, "seed": seed}

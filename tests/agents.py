@@ -140,7 +140,9 @@ def random_state(built, seed=0):
   state = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), built.layout.abstract)
 
   def draw(path, x):
-    return (("scale" in str(path)) + 0.15 * rng.normal(size=x.shape)).astype(x.dtype)
+    offset = getattr(getattr(built.policy.model, "architecture", 0), "norm_offset", 0)
+    one = "scale" in str(path) and (not offset or "delta_norm" in str(path))
+    return (one + 0.15 * rng.normal(size=x.shape)).astype(x.dtype)
 
   params, frozen = jax.tree.map_with_path(draw, (state.params, state.frozen))
   reference = {"model": params["model"]} if state.reference else {}

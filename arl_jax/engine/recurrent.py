@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import Mesh
 
 from arl_jax.engine import paged
 from arl_jax.engine.paged import Ragged
@@ -15,14 +16,19 @@ from arl_jax.engine.pages import Pages
 from arl_jax.engine.scheduler import Plan, Scheduler
 from arl_jax.engine.sequence import Sequence
 from arl_jax.engine.sizes import Sizes
-from arl_jax.models import recurrence
+from arl_jax.models import recurrence, tiling
 from arl_jax.models.interface import Runs
 from arl_jax.models.parts import DeltaNet
 from arl_jax.models.recurrence import Inputs, State
 
 
 def recur(
-  pool: State, ragged: Ragged, delta: DeltaNet, inputs: Inputs, kernel: jax.Array
+  mesh: Mesh,
+  pool: State,
+  ragged: Ragged,
+  delta: DeltaNet,
+  inputs: Inputs,
+  kernel: jax.Array,
 ) -> jax.Array:
   """One layer's `[N, heads, value_dim]` output. It writes to `pool`, which has refs.
 
@@ -32,8 +38,15 @@ def recur(
   nowhere, begun = len(pool.matrix), (ragged.start > 0)[:, None, None]
   row, offset = paged.spread(new, size)
   tails = jnp.where(begun, pool.tail[...][source], 0)
-  runs = Runs(row, offset, offset < new[row])
-  heads, tails = recurrence.convolve(delta, inputs, kernel, tails, runs)
+
+  def convolve(
+    inputs: Inputs, kernel: jax.Array, tails: jax.Array, *places: Any
+  ) -> Any:
+    return recurrence.convolve(delta, inputs, kernel, tails, Runs(*places))
+
+  # On whole channels, or XLA would permute them among all data shards at once.
+  whole = tiling.each_device(mesh, convolve, jax.P(), jax.P())
+  heads, tails = whole(inputs, kernel, tails, row, offset, offset < new[row])
   written = jnp.where(new > 0, target, nowhere)
   pool.tail[...] = pool.tail[...].at[written].set(tails, mode="drop")
 

@@ -204,7 +204,7 @@ class Tick:
       first = layer * (len(states.matrix) // (kinds * self.layers))
       own = ragged._replace(states=ragged.states + first)
       inputs = jax.tree.map(lambda x: x[0], inputs)
-      return self.recur(states, own, delta, inputs, kernel)[None], None
+      return self.recur(self.mesh, states, own, delta, inputs, kernel)[None], None
 
     vars(attend).update(recur=recur, mesh=self.mesh)
     positions = jnp.minimum(ragged.spread(len(ids))[1], model.max_positions - 1)

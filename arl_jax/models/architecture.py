@@ -38,6 +38,7 @@ class Architecture:
     norm_offset: Added to the weight of each norm.
     post_norms: Whether the outputs of attention and of the MLP are normalised too.
     residual_multiplier: Multiplies those outputs.
+    period: The layers in a block. The last has attention, and the others `delta`.
     config: The JSON that this was read from.
   """
 
@@ -69,6 +70,7 @@ class Architecture:
   embedding_multiplier: float = 1.0
   residual_multiplier: float = 1.0
   logits_divisor: float = 1.0
+  period: int = 1
   delta: DeltaNet | None = None
   experts: Experts | None = None
   config: str = dataclasses.field(default="", compare=False, repr=False)
@@ -84,11 +86,6 @@ class Architecture:
         f"RoPE turns pairs, so a head's size must be even; got {self.head_dim} "
         f"(width {self.width}, {self.heads} heads)."
       )
-
-  @property
-  def period(self) -> int:
-    """The layers in a block, of which only the last has attention."""
-    return self.delta.period if self.delta else 1
 
   @classmethod
   def from_config(cls, config: Mapping[str, Any]) -> "Architecture":

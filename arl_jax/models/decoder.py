@@ -66,7 +66,8 @@ class Decoder(Model):
         f"model.frozen_layers a multiple of {period}."
       )
     if architecture.delta:
-      self._states = delta_net.state(architecture.delta, architecture.layers // period)
+      blocks = architecture.layers // period
+      self._states = delta_net.state(architecture.delta, blocks, period)
     if architecture.experts:
       self._routes = experts.routes(architecture.experts, architecture.layers)
     self.architecture = architecture

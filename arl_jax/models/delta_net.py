@@ -12,12 +12,12 @@ from arl_jax.models.parts import DeltaNet
 from arl_jax.models.recurrence import Inputs, State
 
 
-def state(delta: DeltaNet, blocks: int) -> tuple[State, ...]:
+def state(delta: DeltaNet, blocks: int, period: int) -> tuple[State, ...]:
   """The shapes of one sequence's states, for each recurrent layer of the blocks."""
   matrix = delta.value_heads, delta.key_dim, delta.value_dim
   shapes = matrix, (delta.taps - 1, delta.channels)
   one: Any = (jax.ShapeDtypeStruct((blocks, *x), jnp.float32) for x in shapes)
-  return (State(*one),) * (delta.period - 1)
+  return (State(*one),) * (period - 1)
 
 
 def mix(layer: Any, x: jax.Array, cache: Any) -> tuple[jax.Array, Any]:

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 import jax
-import jax.numpy as jnp
 
 from arl_jax.errors import UsageError
 
@@ -43,20 +42,14 @@ class Cache(NamedTuple):
 class Runs(NamedTuple):
   """The `count` sequences in a row. Each `each` of them go on from one state.
 
-  The first three fields are `[B, T]`, as in `packing.Slots`.
+  The first three fields are as in `packing.Slots`, and broadcast to `[B, T]`.
   """
 
-  row: jax.Array
-  offset: jax.Array
-  live: jax.Array
+  row: Any
+  offset: Any
+  live: Any
   count: int = 1  # type: ignore[assignment]
   each: int = 1
-
-  @classmethod
-  def whole(cls, lengths: jax.Array, size: int) -> "Runs":
-    """Rows of so many slots that each begin with one sequence."""
-    offset = jnp.broadcast_to(jnp.arange(size), (len(lengths), size))
-    return cls(0 * offset, offset, offset < lengths[:, None])
 
 
 class ImageShape(Protocol):

@@ -35,12 +35,10 @@ class DeltaNet:
   """Gated delta nets (arXiv:2412.06464), in place of attention in most layers.
 
   Attributes:
-    period: The last of every so many layers has attention.
     key_heads: The heads of the queries and keys, which divide `value_heads`.
     taps: The length of the causal convolution before the recurrence.
   """
 
-  period: int
   key_heads: int
   value_heads: int
   key_dim: int

@@ -133,8 +133,9 @@ def packed(
   and without it all runs start from zeros.
   """
   batch, length, _ = inputs.mixed.shape
-  runs = runs or Runs.whole(jnp.full(batch, length), length)
-  count, each, places = runs.count, runs.each, runs[:3]
+  runs = runs or Runs(0, jnp.arange(length), True)
+  count, each = runs.count, runs.each
+  places = [jnp.broadcast_to(x, (batch, length)) for x in runs[:3]]
   if before is None:
     shapes = (
       (delta.value_heads, delta.key_dim, delta.value_dim),

@@ -145,7 +145,7 @@ def _forward(
 ) -> KVCache:
   """One forward pass over up to `width` uncached tokens of each row."""
   size = state.buffer.tokens.ids.shape[1]
-  slots = cache.length[:, None] + jnp.arange(width)
+  slots = cache.length[:, None] + (new := jnp.arange(width))
   count = jnp.minimum(goal - cache.length, width)
   in_prefix = jnp.arange(state.prefixes.attention.keys.shape[3])
   positions = jnp.minimum(state.start[:, None] + slots, policy.model.max_positions - 1)
@@ -170,7 +170,7 @@ def _forward(
       mask = (at >= i * block) & (at < cache.length[:, None, None])
       return KeyValues(*(x[0] for x in past)), mask & attention.sees(slots, at, window)
 
-    shared, new = in_prefix < state.start[:, None, None], jnp.arange(width)
+    shared = in_prefix < state.start[:, None, None]
     shared &= attention.sees(positions, in_prefix, window)
     near = [(prefixes, shared), (own, attention.sees(new[None], new, window))]
     output = attention.attention(queries, near, (blocks, read))
@@ -190,8 +190,15 @@ def _forward(
 
   states = jax.tree.map(resumed, state.prefixes.states, cache.states)
   past = Cache((state.prefixes.attention, jnp.arange(len(cache.rows.keys))), states)
-  inputs = take(tokens.ids), positions, attend, past, embedded, Runs.whole(count, width)
-  hidden, (new, states, routes) = policy.hidden(params, *inputs)
+  inputs = (
+    take(tokens.ids),
+    positions,
+    attend,
+    past,
+    embedded,
+    Runs(0, new, new < count[:, None]),
+  )
+  hidden, (entries, states, routes) = policy.hidden(params, *inputs)
   slots = jnp.where(slots < goal[:, None], slots, size)
 
   def store(old: jax.Array, new: jax.Array, slots: jax.Array) -> jax.Array:
@@ -199,9 +206,9 @@ def _forward(
     layer, row, head, _ = jnp.indices(new.shape[:4], sparse=True)
     return old.at[layer, row, head, slots[:, None]].set(new, mode="drop")
 
-  spec = sharding.specs(policy.mesh, new.keys, None, "batch", "heads")
+  spec = sharding.specs(policy.mesh, entries.keys, None, "batch", "heads")
   write = sharding.each_shard(policy.mesh, store, (spec, spec, jax.P(spec[1])), spec)
-  rows = jax.tree.map(lambda *x: write(*x, slots), cache.rows, new)
+  rows = jax.tree.map(lambda *x: write(*x, slots), cache.rows, entries)
   last = jnp.take_along_axis(hidden, jnp.maximum(count - 1, 0)[:, None, None], 1)[:, 0]
   put = jax.vmap(lambda old, new, at: old.at[at].set(new, mode="drop"))
   return KVCache(

@@ -136,6 +136,7 @@ class Policy:
 
   def prefill_prefixes(self, params: Params, prefixes: Prefixes) -> Cache:
     """The layers' entries. Keys and values are `[layers, P, kv_heads, L, head_dim]`."""
-    runs = Runs.whole(prefixes.length, prefixes.ids.shape[1])
-    attend = self.within(runs.row)
-    return self.hidden(params, prefixes.ids, runs.offset, attend, Cache(), runs=runs)[1]
+    places = jnp.indices(prefixes.ids.shape)[1]
+    inputs = prefixes.ids, places, self.within(0 * places), Cache()
+    runs = Runs(0, places, places < prefixes.length[:, None])
+    return self.hidden(params, *inputs, runs=runs)[1]

@@ -130,6 +130,9 @@ def check(name, engine, seed):
   np.testing.assert_allclose(values, want, atol=1e-4)
   for row, tokens in enumerate(got):
     length = min(buffer.length[row], LIMIT)
+    if tokens.routes is not None:  # Either may have read what no sampled token follows.
+      unused = np.flatnonzero(tokens.sampled)[-1]
+      tokens.routes[unused:] = buffer.tokens.routes[row, unused:length]
     for ours, theirs in zip(
       *map(jax.tree.leaves, (tokens, buffer.tokens)), strict=True
     ):

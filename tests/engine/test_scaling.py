@@ -3,6 +3,7 @@
 import functools
 
 import agents
+import families
 import jax
 import pytest
 
@@ -52,13 +53,24 @@ def test_the_only_collectives_in_a_tick_are_those_of_tensor_parallelism(sizes):
   assert all(x.shapes[0][0] == 8 for x in found if x.kind == "all-gather")
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["qwen3_5_moe", "granite4", "gemma3"])
+def test_no_familys_tick_makes_data_shards_wait_for_one_another(name):
+  built = agents.learner(**HOSTED, **mesh(2, 2, 2), **families.settings(name))
+  engine, weights = built.play.engine, built.layout.abstract.weights
+  batch = batches.blank(engine.policy, engine.sizes, engine.placement.shards, 32)
+  tick = engine.tick.lower(*collectives.tick_inputs(engine, weights, batch)).compile()
+  found = {(x.kind, x.devices) for x in collectives.find(tick.as_text())}
+  assert found == {("all-reduce", 2), ("all-gather", 2)}
+
+
 def test_a_tick_updates_its_pool_in_place():
   built = agents.learner(**HOSTED, model__layers=3)
   engine, weights = built.play.engine, built.layout.abstract.weights
   batch = batches.blank(engine.policy, engine.sizes, 1, 32)
   inputs = collectives.tick_inputs(engine, weights, batch)
   used = engine.tick.lower(*inputs).compile().memory_analysis().temp_size_in_bytes
-  assert used < inputs[1].size * 4 / 3 / 10  # A tenth of one layer's part.
+  assert used < inputs[1].pages.size * 4 / 3 / 10  # A tenth of one layer's part.
 
 
 @pytest.mark.slow

@@ -31,7 +31,8 @@ def _parts(config: Settings) -> dict[str, Any]:
     pattern = "blocks of equal length that each end in full_attention"
     raise checks.unsupported("layer_types", kinds, pattern)
   return config.biases() | {
-    "delta": DeltaNet(period, *map(config.size, _DELTA)) if period > 1 else None,
+    "period": period,
+    "delta": DeltaNet(*map(config.size, _DELTA)) if period > 1 else None,
     # For text, the three axes of its multimodal RoPE all have the same position.
     "rope": rope_config.read(config, partial=True),
     "qk_norm": True,
