@@ -53,7 +53,7 @@ class Engine:
 
     shapes, places = policy.model._states, None
     if shapes:
-      places = State(placement.pool(shapes[0].matrix.shape[1]), placement.pool(1))
+      places = State._make(map(placement.pool, (shapes[0].matrix.shape[1], 1)))
 
     def zeros(pages: int) -> Pool:
       count, states = layers * len(shapes) * sizes.states, shapes[0] if shapes else None

@@ -132,4 +132,5 @@ def observed(policy: Policy, request: Request) -> Tokens:
     floats,
     ints,
   )
-  return Tokens(ids, *fields, **more, routes=policy.no_routes(len(ids), numpy=np))
+  more["routes"] = policy.no_routes(len(ids), numpy=np)
+  return Tokens(ids, *fields, **more)

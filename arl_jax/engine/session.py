@@ -55,7 +55,10 @@ class Session:
     for scheduler in self.schedulers:
       scheduler.clear()
       for sequence in (x for x in scheduler.sequences if weights and x.vectors):
-        places, pixels = [*sequence.vectors], [x.pixels for x in sequence.parts]
+        places, pixels = (
+          [*sequence.vectors],
+          [np.asarray(x.pixels) for x in sequence.parts],
+        )
         seen = self._engine.see(self._weights, np.concatenate(pixels)[places])
         sequence.vectors = dict(zip(places, seen, strict=True))
 

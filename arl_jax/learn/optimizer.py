@@ -1,7 +1,6 @@
 """The optimizer, its schedule, and the guard against non-finite gradients."""
 
 import dataclasses
-import math
 from typing import Any
 
 import jax
@@ -9,6 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from arl_jax.config.optimizer import OptimizerConfig
+from arl_jax.learn import muon
 from arl_jax.models.interface import Params
 
 
@@ -41,7 +41,7 @@ class Optimizer:
     config = self.config
     moments = optax.scale_by_adam(config.b1, config.b2, config.eps)
     if config.name == "muon":
-      moments = optax.partition({"muon": _muon(config.b1), "adam": moments}, _labels)
+      moments = muon.beside(moments, config.b1)
     return optax.named_chain(
       ("clip", optax.clip_by_global_norm(config.clip_norm or jnp.inf)),
       ("moments", optax.identity() if config.name == "sgd" else moments),
@@ -62,32 +62,3 @@ class Optimizer:
       wanted & jnp.isfinite(norm), (new_params, new_state), (params, state)
     )
     return params, state, norm
-
-
-def _labels(params: Params) -> Any:
-  def label(path: tuple[Any, ...], x: jax.Array) -> str:
-    stacked = path[-1] == jax.tree_util.DictKey("kernel") and x.ndim > 2
-    return "muon" if stacked else "adam"
-
-  return jax.tree.map_with_path(label, params)
-
-
-def _muon(momentum: float) -> optax.GradientTransformation:
-  """Orthogonalised momentum, scaled to take Adam's rates (arXiv:2502.16982)."""
-
-  def sides(x: jax.Array) -> optax.contrib.MuonDimensionNumbers:
-    # After the axis of layers comes the model's width, first or last, and the rest.
-    width = 1 if x.shape[1] > x.shape[-1] else x.ndim - 1
-    rest = tuple(axis for axis in range(1, x.ndim) if axis != width)
-    return optax.contrib.MuonDimensionNumbers(rest, width)
-
-  def scaled(x: jax.Array) -> jax.Array:
-    width = max(x.shape[1], x.shape[-1])
-    return x * 0.2 * math.sqrt(max(width, x[0].size / width))
-
-  return optax.chain(
-    optax.contrib.scale_by_muon(
-      beta=momentum, weight_dimension_numbers=lambda tree: jax.tree.map(sides, tree)
-    ),
-    optax.stateless(lambda updates, _: jax.tree.map(scaled, updates)),
-  )

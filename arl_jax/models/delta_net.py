@@ -1,4 +1,4 @@
-"""A gated delta net's layer (arXiv:2412.06464), around the library's recurrence."""
+"""Layers with a gated delta net (arXiv:2412.06464), and the blocks that they form."""
 
 import functools
 from typing import Any
@@ -8,6 +8,9 @@ import jax
 import jax.numpy as jnp
 
 from arl_jax.models import modules, recurrence
+from arl_jax.models.architecture import Architecture
+from arl_jax.models.interface import Attend, Cache
+from arl_jax.models.modules import Options, recomputed
 from arl_jax.models.parts import DeltaNet
 from arl_jax.models.recurrence import Inputs, State
 
@@ -39,3 +42,31 @@ def mix(layer: Any, x: jax.Array, cache: Any) -> tuple[jax.Array, Any]:
   output = modules.Norm(a.norm_epsilon, layer.dtype, name="delta_norm")(output)
   output *= nn.silu(gate.astype(jnp.float32))
   return layer.project("delta_output", output, False, a.width), entry
+
+
+class Block(nn.Module):
+  """A few recurrent layers and then one with attention, named by their places."""
+
+  layer: Any
+  architecture: Architecture
+  options: Options
+  attend: Attend
+  dtype: Any
+
+  @nn.compact
+  def __call__(self, stream: jax.Array, inputs: Any, rotations: Any) -> Any:
+    (number, window, cache), period, outputs = inputs, self.architecture.period, []
+    states = [*(cache.states or [None] * (period - 1)), None]
+    fields = self.architecture, self.options, self.attend, self.dtype
+    for i in range(period):
+      layer = recomputed(self.layer, self.options, True)(
+        *fields, i < period - 1, name=str(i)
+      )
+      own = Cache(
+        cache.attention, states[i], jax.tree.map(lambda x, i=i: x[i], cache.routes)
+      )
+      stream, output = layer(stream, (number, window, own), rotations)
+      outputs.append(output)
+    *entries, entry = (x.attention for x in outputs)
+    routes = jax.tree.map(lambda *x: jnp.stack(x), *(x.routes for x in outputs))
+    return stream, Cache(entry, tuple(entries), routes)

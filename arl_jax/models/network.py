@@ -116,33 +116,6 @@ class _Parts:
     return self.project("down", inner, a.mlp_bias, a.width)
 
 
-class Block(nn.Module):
-  """A few recurrent layers and then one with attention, named by their places."""
-
-  architecture: Architecture
-  options: Options
-  attend: Attend
-  dtype: Any
-
-  @nn.compact
-  def __call__(self, stream: jax.Array, inputs: Any, rotations: Any) -> Any:
-    (number, window, cache), period, outputs = inputs, self.architecture.period, []
-    states = [*(cache.states or [None] * (period - 1)), None]
-    fields = self.architecture, self.options, self.attend, self.dtype
-    for i in range(period):
-      layer = recomputed(Layer, self.options, True)(
-        *fields, i < period - 1, name=str(i)
-      )
-      own = Cache(
-        cache.attention, states[i], jax.tree.map(lambda x, i=i: x[i], cache.routes)
-      )
-      stream, output = layer(stream, (number, window, own), rotations)
-      outputs.append(output)
-    *entries, entry = (x.attention for x in outputs)
-    routes = jax.tree.map(lambda *x: jnp.stack(x), *(x.routes for x in outputs))
-    return stream, Cache(entry, tuple(entries), routes)
-
-
 class Network(nn.Module):
   """Tokens to final hidden states: `Model.hidden` describes the call.
 
@@ -203,12 +176,14 @@ class Network(nn.Module):
 
   @nn.nowrap
   def _stack(self, name: str, length: int, options: Options, dtype: Any) -> nn.Module:
+    blocks = [Layer] * bool(self.architecture.delta)
+    body: Any = delta_net.Block if blocks else recomputed(Layer, options)
     return nn.scan(
-      Block if self.architecture.delta else recomputed(Layer, options),
+      body,
       variable_axes={"params": 0},
       split_rngs={"params": True},
       variable_broadcast=UNSTACKED,
       in_axes=(0, nn.broadcast),
       length=length,
       check_constancy_invariants=False,  # It would trace each layer a second time.
-    )(self.architecture, options, self.attend, dtype, name=name)
+    )(*blocks, self.architecture, options, self.attend, dtype, name=name)

@@ -142,8 +142,8 @@ class Episode:
 
   def record(self, restarts: int) -> Record:
     """What the batch keeps."""
-    end = self.ending, self.fault, self.action if self.fault else None
-    played = self.first, self.rows, self.turns, self.bootstrap
+    end: Any = self.ending, self.fault, self.action if self.fault else None
+    played: Any = self.first, self.rows, self.turns, self.bootstrap
     return Record(*end, *played, restarts, self._tools, self.shown)
 
   def add_reply(self, written: Reply) -> str | None:

@@ -236,5 +236,5 @@ def _joined(group: Group, episodes: list[Record]) -> Played:
     x._replace(first=(), rows=jax.tree.map(lambda y: y[len(prefix) :], x.rows))
     for x in episodes
   ]
-  routes = next((x.rows[0].routes for x in episodes if x.rows), None)
+  routes: Any = next((x.rows[0].routes for x in episodes if x.rows), None)
   return Played(group, prefix, own, None if routes is None else routes[: len(prefix)])

@@ -9,7 +9,7 @@ import numpy as np
 
 from arl_jax.config.agent import AgentConfig
 from arl_jax.errors import UsageError
-from arl_jax.text import automaton
+from arl_jax.text import automaton, markers
 from arl_jax.text.chat import Chat
 from arl_jax.text.grammar import END, Grammar
 from arl_jax.trajectory import Allowed, Support
@@ -80,10 +80,10 @@ class ActionSpace:
       if not config.thought_tokens:
         self.alphabet = np.unique(self.automaton.tokens[self.automaton.tokens >= 0])
     elif config.command_end:
-      self._command_matcher = vocabulary.matcher(config.command_end)
+      self._command_matcher = markers.matcher(vocabulary, config.command_end)
     self.longest_thought = 0
     if config.thought_tokens:
-      self._thought_matcher = vocabulary.matcher(config.thought_end)
+      self._thought_matcher = markers.matcher(vocabulary, config.thought_end)
       self.longest_thought = config.thought_tokens + len(self._delimiter)
     self.longest += self.longest_thought
     self._command_bytes = grammar.max_bytes + _BYTES_PER_TOKEN * self._command_size

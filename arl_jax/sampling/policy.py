@@ -123,7 +123,7 @@ class Policy:
   def run(self, params: Params, *inputs: Any, embedded: Any = None) -> Any:
     """`Model.hidden` with a `Cache`, whether or not the model knows those."""
     more: Any = embedded and {"embedded": (embedded[0].astype(self.dtype), embedded[1])}
-    hidden = functools.partial(self.model.hidden, params["model"], **more or {})
+    hidden: Any = functools.partial(self.model.hidden, params["model"], **more or {})
     if self.model._states or self.model._routes is not None:
       return hidden(*inputs)
     output, entries = hidden(*inputs[:3], inputs[3].attention)

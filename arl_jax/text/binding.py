@@ -1,19 +1,16 @@
 """Joins an environment's script to a tokenizer: phrase ids in, framed tokens out."""
 
 import functools
-import random
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from arl_jax.errors import UsageError
+from arl_jax.text import joins
 from arl_jax.text.chat import Chat
 from arl_jax.text.ragged import Ragged
 from arl_jax.text.script import OPENING, Script
-
-_CHECKED_SAMPLES = 32
 
 
 class Span(NamedTuple):
@@ -73,7 +70,7 @@ class Binding:
     )
     self.prefix_size, self.opening_size = self._prefix.size, self._opening.size
     self.observation_size = self._reply.size
-    self._check(head)
+    joins.check(script, chat, self._preface, head)
 
   def prefix(self, phrases: jax.Array) -> Span:
     """The context up to and including the task."""
@@ -111,36 +108,3 @@ class Binding:
     ids = jnp.concatenate([before, phrases[:1] + count, phrases[1:], after])
     tokens, length = frame.table.join(ids, frame.size, fill=0)
     return Span(tokens, jnp.minimum(length, frame.size))
-
-  def _check(self, head: list[int]) -> None:
-    """Compares seeded random sentences, in their frames, with the tokenizer."""
-    book, chat, rng = self._script.phrasebook, self.chat, random.Random(0)
-    vocabulary = chat.vocabulary
-
-    def tokens(phrases: list[str], lead: str = "") -> list[int]:
-      texts = [lead + phrases[0], *phrases[1:]]
-      return [i for text in texts for i in vocabulary.encode(text)] + self.close
-
-    def sample(name: str, tail: str = "") -> list[str]:
-      template = book.templates[name]
-      return template.phrases(template.sample(rng), "", tail) or [""]
-
-    for _ in range(_CHECKED_SAMPLES):
-      first = sample(rng.choice(self._script.tasks), "\n" * self._script.has_opening)
-      first += sample(OPENING) if self._script.has_opening else []
-      whole = chat.head + self._preface + "".join(first) + chat.close
-      _compare(first, head + tokens(first), vocabulary.encode_start(whole))
-      for name in self._script.replies:
-        reply = sample(name)
-        joined = chat.end_of_turn + chat.between + tokens(reply, chat.message_lead)
-        whole = chat.joint + "".join(reply) + chat.close
-        _compare(reply, joined, vocabulary.encode(whole, markup=True))
-
-
-def _compare(phrases: list[str], joined: list[int], whole: list[int]) -> None:
-  if joined != whole:
-    raise UsageError(
-      f"This tokenizer encodes the phrases {phrases} differently apart than together. "
-      "In the environment's templates, put a space before each slot and between "
-      "repeated items, no blank at the start or end, and no special token."
-    )

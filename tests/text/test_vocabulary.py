@@ -7,7 +7,7 @@ import fake_tokenizers
 import pytest
 
 from arl_jax.errors import UsageError
-from arl_jax.text import tokenizers
+from arl_jax.text import markers, tokenizers
 from arl_jax.text.vocabulary import Vocabulary
 
 MAKERS = {"builtin": lambda: tokenizers.builtin(["hi ab"]), **fake_tokenizers.FAMILIES}
@@ -51,7 +51,7 @@ def test_special_tokens_stay_plain_text_unless_markup(vocabulary):
 
 @pytest.mark.parametrize("goal", ["abab", "b\na", "é b"])
 def test_matcher_finds_text_across_token_borders(vocabulary, goal):
-  rng, table = random.Random(0), vocabulary.matcher(goal)
+  rng, table = random.Random(0), markers.matcher(vocabulary, goal)
   parts = ["a", "b", "ab", "abab", " ab", "\n", "é", " "]
   pool = [i for part in parts for i in vocabulary.encode(part)]
   found = 0
@@ -66,7 +66,7 @@ def test_matcher_finds_text_across_token_borders(vocabulary, goal):
 
 def test_matcher_refuses_text_longer_than_it_can_count(vocabulary):
   with pytest.raises(UsageError, match="255 bytes"):
-    vocabulary.matcher("a" * 256)
+    markers.matcher(vocabulary, "a" * 256)
 
 
 def test_builtin_has_one_token_for_each_word():
