@@ -49,9 +49,9 @@ def tools(record: Record, texts: list[str]) -> Tools:
     if any(getattr(x, "calls", ()) for x in texts):
       raise UsageError("tools must be a list of JSON schemas.")
     return ()
-  return [
+  return tuple(
     x if "function" in x else {"type": "function", "function": x} for x in schemas
-  ]
+  )
 
 
 def field(record: Record, name: str, needs: str) -> Any:

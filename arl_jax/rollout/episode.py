@@ -142,9 +142,18 @@ class Episode:
 
   def record(self, restarts: int) -> Record:
     """What the batch keeps."""
-    end: Any = self.ending, self.fault, self.action if self.fault else None
-    played: Any = self.first, self.rows, self.turns, self.bootstrap
-    return Record(*end, *played, restarts, self._tools, self.shown)
+    return Record(
+      ending=self.ending,
+      fault=self.fault,
+      action=self.action if self.fault else None,
+      first=self.first,
+      rows=self.rows,
+      turns=self.turns,
+      bootstrap=self.bootstrap,
+      restarts=restarts,
+      tools=self._tools,
+      shown=self.shown,
+    )
 
   def add_reply(self, written: Reply) -> str | None:
     """Records the agent's part of a turn. Returns the command, unless it was cut."""

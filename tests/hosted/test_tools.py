@@ -309,7 +309,7 @@ def test_importing_is_light():
 
 
 def assert_serves(box):
-  deposit, _ = (x["function"] for x in box.schemas())
+  deposit, *_ = (x["function"] for x in box.schemas())
   assert deposit["description"] == "Adds to the total, and returns it."
   assert box.run(call("deposit", amount=2)) == ("2", 1)
   assert box.run(call("deposit", amount=9) + call("deposit", amount="9")).calls == 0

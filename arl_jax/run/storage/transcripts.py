@@ -14,7 +14,7 @@ def transcript(record: Record, chat: Chat) -> str:
     f"Step {record['step']}, one episode: {ending}, return {record['return']:.2f}"
   ]
   context = 0
-  heard = [x["observation"] for x in record["turns"]]
+  heard = [x["observation"] for x in record.get("turns", ())]
   for turn, exchange in enumerate(conversation.exchanges(record["contexts"], chat)):
     observation = heard[turn] if turn < len(heard) else exchange.observation
     lines += ["        (a fresh context)"] * (exchange.context > context)
