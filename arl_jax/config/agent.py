@@ -30,6 +30,8 @@ class AgentConfig(Settings):
   """The minimum completion length (min new tokens), with agent.commands=free."""
   command_end: str = setting("")
   """A stop string that ends a free command, in addition to the stop tokens."""
+  tool_schemas: str = setting("auto", choices=("auto", "transformers", "pydantic"))
+  """Whose schema of a Python tool is shown. auto is a resumed run's, or the first."""
 
   def __post_init__(self) -> None:
     super().__post_init__()

@@ -16,6 +16,7 @@ from arl_jax.sampling.policy import Policy
 from arl_jax.sampling.trie import TrieActions
 from arl_jax.text.framing import Framing
 from arl_jax.text.messages import Results, Tools
+from arl_jax.tools.shown import strict
 from arl_jax.trajectory import Ending, Tokens
 
 TOO_LONG = "too_long"
@@ -64,6 +65,12 @@ class Record(NamedTuple):
   restarts: int
   tools: Tools
   shown: Sequence[str]
+
+
+def offered(tools: Tools, policy: Policy) -> Tools:
+  """An environment's schemas, as `agent.tool_schemas` has them shown."""
+  as_checked = policy.actions.config.tool_schemas == "pydantic"
+  return [*map(strict, tools)] if as_checked else tools
 
 
 def step_message(text: str, results: Any, from_tool: bool, tools: Tools) -> str:
@@ -214,6 +221,7 @@ class Episode:
 
   def _begin(self, seen: Seen) -> None:
     rules = self._rules
+    seen = seen._replace(tools=offered(seen.tools, rules.policy))
     first = rules.framing.first(seen.text, seen.tools, self._placed(seen.image))
     if detail := _too_long(len(first), rules.size):
       self._fail(Fault(TOO_LONG, detail))

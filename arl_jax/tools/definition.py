@@ -106,8 +106,8 @@ def tool(function: Callable[..., Any]) -> Tool:
       raise _bad_arguments(name, first["loc"], first["msg"]) from None
     return {key: value for key, (_, value) in zip(names, values, strict=True)}
 
-  seen = shown.function(function, docs, parameters)
   description = " ".join(doc.description.split())
+  seen = shown.function(function, docs, schema_of(name, description, parameters))
   return _Function(name, description, parameters, function, convert, seen)
 
 
@@ -137,12 +137,15 @@ def check_call(call: Call, schemas: Iterable[Mapping[str, Any]]) -> None:
   import jsonschema
   import referencing.exceptions
 
-  known = {x["function"]["name"]: x["function"]["parameters"] for x in schemas}
+  known = {
+    x["function"]["name"]: x["function"]["parameters"]
+    for x in map(shown.strict, schemas)
+  }
   if call.name not in known:
     raise BadCall(
       truncate_middle(str(unknown("tool", truncate_middle(call.name, 40), known)), 300)
     )
-  schema = getattr(known[call.name], "strict", known[call.name])
+  schema = known[call.name]
   # With a registry of its own, the validator does not fetch what a $ref points to.
   validator = jsonschema.validators.validator_for(schema)(
     schema, registry=referencing.Registry()

@@ -27,9 +27,14 @@ _CHOICES = re.compile(r"\(choices:\s*(\[.*\])\)\s*$", re.IGNORECASE)
 
 
 class Shown(dict[str, Any]):
-  """Parameters for a prompt. Calls are checked against `strict`, a full JSON Schema."""
+  """Parameters for a prompt. `strict` is the function's schema by pydantic."""
 
   strict: Mapping[str, Any]
+
+
+def strict(schema: Mapping[str, Any]) -> Mapping[str, Any]:
+  """A tool's schema with all its constraints, which calls are checked against."""
+  return getattr(schema.get("function", {}).get("parameters"), "strict", schema)
 
 
 class _Unwritable(Exception):

@@ -77,12 +77,6 @@ def test_it_resumes_to_the_step_that_it_once_took(stored, workdir):
   run("train", workdir)
   then, now = commands.metrics(stored), commands.metrics(workdir)
   assert now[:2] == then[:2]
-  if stored.name == "1_two_calls":  # Its step had the tokens of one message for both.
-    assert (now[2]["step"], now[2]["cost/tool_calls"]) == (
-      3,
-      then[2]["cost/tool_calls"],
-    )
-    return
   got, want = (traverse_util.flatten_dict(x[2]) for x in (now, then))
   for name, value in want.items():
     assert got[name] == pytest.approx(value, abs=1e-5), name

@@ -25,7 +25,7 @@ from arl_jax.hosted.source import Source
 from arl_jax.hosted.taskset import TaskSet
 from arl_jax.learn.dataset import Encoded
 from arl_jax.rollout.base import Rollout, Windowing
-from arl_jax.rollout.episode import step_message
+from arl_jax.rollout.episode import offered, step_message
 from arl_jax.rollout.hosted import EnvBundle
 from arl_jax.rollout.window import Window
 from arl_jax.run.setup import sources
@@ -171,7 +171,7 @@ def _encoded(config: Config, policy: Policy, played: Sequence[Played]) -> list[E
   contexts = []
   windowing = Windowing(config.memory.forget_every, config.memory.kept_turns)
   for episode in played:
-    first = framing.first(episode.first, episode.tools)
+    first = framing.first(episode.first, offered(episode.tools, policy))
     window = Window(len(first), size, limits, windowing)
     ids, marked = first, [False] * len(first)
     asked = [False, *(bool(x.info.get("asks")) for x in episode.steps)]

@@ -31,6 +31,8 @@ def resolve(config: Config) -> Config:
     if path not in (loading.TINY, loading.BUILTIN, SELF, SCRIPTED) and is_there(path):
       values[name] = os.path.abspath(path)
   values["env.options"] = _with_whole_paths(config.env.options)
+  if config.agent.tool_schemas == "auto":
+    values["agent.tool_schemas"] = "transformers"
   values["env.name"] = registry.resolve(config.env.name)[0]
   values["tasks.sources"] = {x: _source(y) for x, y in config.tasks.sources.items()}
   return configs.unflatten(values)

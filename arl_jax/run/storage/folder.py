@@ -83,7 +83,8 @@ class RunFolder:
         f"{self}/{CONFIG} was not written by a run, and a run would replace it. Move "
         "it, or choose another --workdir."
       )
-    return sources.read(text, f"{self}/{CONFIG}")
+    # A run from before there was a choice goes on with the prompts that it learned on.
+    return {"agent.tool_schemas": "pydantic"} | sources.read(text, f"{self}/{CONFIG}")
 
   def config(self, overrides: Mapping[str, Any]) -> Config:
     """The stored config, with overrides applied."""

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import dataclasses
 import gc
 import statistics
 import sys
@@ -57,6 +58,9 @@ def train(config: Config) -> TrainState:
 def _train(config: Config, folder: RunFolder) -> TrainState:
   stored = folder.stored()
   dtype = stored.get("model.dtype") if stored else None
+  if stored and config.agent.tool_schemas == "auto":
+    agent = dataclasses.replace(config.agent, tool_schemas=stored["agent.tool_schemas"])
+    config = dataclasses.replace(config, agent=agent)
   config = resolving.resolve(machine.with_dtype(config, dtype))
   resumes = bool(Checkpoints(folder.path / folders.CHECKPOINTS).steps)
   if resumes and stored is None:
