@@ -8,7 +8,7 @@ import shutil
 import tempfile
 
 SIZES = {
-  "vocab_size": 320,
+  "vocab_size": 384,
   "hidden_size": 32,
   "intermediate_size": 48,
   "num_hidden_layers": 2,

@@ -5,6 +5,7 @@ import json
 
 import agents
 import commands
+import families
 import jax
 import numpy as np
 import pytest
@@ -71,6 +72,18 @@ def test_each_goes_with_every_estimator(preset):
     state, metrics = jax.eval_shape(built.step, built.layout.abstract)
     assert jax.tree.structure(state) == jax.tree.structure(built.layout.abstract)
     assert metrics["loss"].shape == ()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("preset", ["search", "token_memory", "self_play"])
+def test_states_and_routes_follow_copies_fresh_contexts_and_seats(preset):
+  model = {x.replace("__", "."): y for x, y in families.settings("qwen3_5_moe").items()}
+  built = build(preset, SMALL | model | {"rollout.groups": 2})
+  state = agents.random_state(built).replace(carried=built._carried())
+  _, metrics, played = jax.jit(built.advance)(state)
+  assert metrics["logprob_gap"] < 1e-5
+  tokens = jax.device_get(played.rows.tokens)
+  assert tokens.routes[np.roll(tokens.sampled, -1, 1)].all()
 
 
 @pytest.mark.slow
