@@ -3,7 +3,8 @@
   python -m experiments.asynchronous --out=runs/asynchronous
 
 Trains `hosted_guess` plainly, and with `eager` and `rollout.ahead=2` under the sleeps
-of `slow_tools`, scaled down. Only every other task has the long sleeps.
+of `slow_tools`, scaled down. Only every other task has the long sleeps. A run goes on
+past the preset's steps until it reaches the target.
 """
 
 import pathlib
@@ -20,7 +21,7 @@ _OUT = flags.DEFINE_string("out", None, "A folder for the runs.", required=True)
 _SEEDS = flags.DEFINE_integer("seeds", 3, "Runs of each kind.", lower_bound=1)
 _SCALE = flags.DEFINE_float("scale", 0.05, "Of the sleeps.", lower_bound=0)
 
-_TARGET, _WINDOW = 0.98, 10
+_TARGET, _WINDOW, _STEPS = 0.98, 10, range(600, 1801, 300)
 _ASYNCHRONOUS = {"rollout.schedule": "eager", "rollout.ahead": 2}
 
 
@@ -42,13 +43,17 @@ def _row(name: str, seed: int, settings: dict[str, Any]) -> list[str]:
     "train.episodes_every": 0,
   }
   overrides = common | settings | {"workdir": workdir, "seed": seed}
-  result, lines = runs.evaluated("hosted_guess", overrides), runs.log(workdir)
-  success, slow, stale = (
-    np.array([line[x] for line in lines])
-    for x in ("success", "slow_share", "staleness")
-  )
-  smooth = np.convolve(success, np.ones(_WINDOW) / _WINDOW, "valid")
-  reached = runs.thousands(lines)[_WINDOW - 1 :][smooth >= _TARGET]
+  for steps in _STEPS:
+    more = overrides | {"train.steps": steps}
+    result = runs.evaluated("hosted_guess", more, f"result_{steps}")
+    lines = runs.log(workdir)[:steps]
+    success, slow, stale = (
+      np.array([line[x] for line in lines])
+      for x in ("success", "slow_share", "staleness")
+    )
+    smooth = np.convolve(success, np.ones(_WINDOW) / _WINDOW, "valid")
+    if len(reached := runs.thousands(lines)[_WINDOW - 1 :][smooth >= _TARGET]):
+      break
   episodes = f"{reached[0]:.1f}" if len(reached) else "never"
   figures = f"{result['success']:.3f}", f"{slow.mean():.3f}", str(stale.max())
   return [name, str(seed), episodes, *figures]

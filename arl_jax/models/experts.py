@@ -15,7 +15,7 @@ from arl_jax import sharding
 from arl_jax.models import attention, modules, products, tiling
 from arl_jax.models.parts import Experts
 
-_SLACK = 1.25  # A tile has room for so many times an expert's mean load.
+_SHARE = 0.75  # Of an expert's mean load, in a tile. Larger ones waste more padding.
 _TOGETHER = 32  # The tiles that an accelerator multiplies at once.
 
 
@@ -78,7 +78,7 @@ def _apply(
 ) -> jax.Array:
   """`[1, B, T, width]`, one device's part of the sum."""
   (count, width, _), each, expert = down.shape, chosen.shape[-1], chosen.ravel()
-  on_cpu, load = jax.default_backend() == "cpu", _SLACK * len(expert) / count
+  on_cpu, load = jax.default_backend() == "cpu", _SHARE * len(expert) / count
   step = 16 if load > 8 or not on_cpu else 2
   size = min(step * int(-(-load // step)), 256 if on_cpu else 512)
   together = 1 if on_cpu else min(_TOGETHER, count)
