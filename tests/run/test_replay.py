@@ -9,7 +9,7 @@ import stored_runs
 from arl_jax.data import order
 from arl_jax.envs import guess
 from arl_jax.errors import UsageError
-from arl_jax.rollout import hosted
+from arl_jax.rollout import faults
 from arl_jax.run.replay import command
 from arl_jax.run.storage import episodes
 from arl_jax.run.storage.folder import RunFolder
@@ -187,14 +187,14 @@ def test_a_folder_without_episodes_is_refused(plain, tmp_path):
 @pytest.mark.slow
 def test_a_hosted_run_is_confirmed_but_for_what_no_seed_decides(tmp_path, monkeypatch):
   monkeypatch.setattr(order, "shuffled", lambda seed, size, first, count: [first])
-  monkeypatch.setattr(hosted, "_LOST_BATCHES", 9)
+  monkeypatch.setattr(faults, "_BATCHES", 9)
   settings = ACTING | {"rollout.group_size": 1, "rollout.context": 200}
   settings |= {"reward.tool_cost": 0.1, "reward.token_cost": 0.01, "algo.env_coef": 0.5}
   stored_runs.write(tmp_path, settings | {"algo.name": "reinforce"}, steps=8)
-  records = confirmed(tmp_path, ["the ending of 3 episodes"], faulty_turns=2)
+  records = confirmed(tmp_path, ["the ending of 5 episodes"], faulty_turns=3)
   assert [x["ending"] for x in records] == [
-    *("success", "turn_limit", "timeout", "failure", "failure"),
-    *("environment_error", "environment_error", "token_limit"),
+    *("success", "turn_limit", "timeout", "environment_error", "failure"),
+    *["environment_error"] * 3,
   ]
   assert len(records[1]["contexts"]) > 1
   assert records[1]["turns"][-1]["observation"].startswith("Turn 6 heard")
