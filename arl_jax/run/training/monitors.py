@@ -19,7 +19,8 @@ _SOLVED = 0.8  # From this success rate on, low entropy and equal returns are no
 _SIGNIFICANT = 3.0  # Standard errors, for a change to be more than noise.
 _COLLAPSED = 0.1  # As a fraction of the highest value so far.
 _NOTICEABLE = 0.1  # Seconds of waiting in a step.
-# The `logprob_gap` that rounding alone can explain, for each compute dtype.
+# The `logprob_gap` that rounding alone can explain, for each compute dtype. In
+# bfloat16 that is about twice SmolLM2's at 4,096 tokens.
 _ROUNDING = {"float32": 1e-4, "bfloat16": 0.03, "auto": 0.03}
 # Gains in these rewards come from winning and from valid actions, not reward hacking.
 _HONEST = ("reward/success", "reward/invalid")
