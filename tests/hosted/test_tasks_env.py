@@ -163,7 +163,12 @@ def test_functions_and_an_mcp_server_are_offered_together():
     played = play(env, TASK, [write_calls(calls), "3"])
   finally:
     env.close()
-  assert [x["function"]["name"] for x in played.tools] == ["add", "deposit", "process"]
+  assert [x["function"]["name"] for x in played.tools] == [
+    "add",
+    "deposit",
+    "process",
+    "survey",
+  ]
   assert played.steps[0].text == "1: 3\n2: 7" and played.success
 
 
