@@ -101,6 +101,9 @@ class Session:
     plans = [x.plan(budget) for x in schedulers]
     if not any(plans):
       return None
+    # Sequences that wait for pages have raised the budget, and fill none of it.
+    most = max(sum(x.values()) for x in plans)
+    budget = min(x for x in self._sizes.budgets if x >= most)
     ticks, batch = WINDOW, self._blank(budget)
     for scheduler, plan in zip(schedulers, plans, strict=True):
       ticks = scheduler.run_ahead(plan, ticks)

@@ -216,6 +216,18 @@ def test_a_shared_prompt_is_read_once_and_counted_once():
   }
 
 
+def test_sequences_that_wait_for_pages_do_not_enlarge_a_tick():
+  built = engine("free", 20)
+  session = Session(built, built.weights(agent("free")[1], 0))
+  for i in range(3):  # The pool holds one of them.
+    session.ask(session.open(LIMIT), Request([10 + i] * 97, np.uint32([0, i])))
+  for _ in range(3):
+    session.step()
+  session.usage.clear()
+  session.step()
+  assert utilization(session.usage)["token_utilization"] == 1 / 4
+
+
 def test_the_pool_is_what_fits_and_is_likely_to_be_used(monkeypatch):
   monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
   model = sizes.ModelSizes(1, 1, 1, 1, weights=10**9, weight_bytes=0, token_bytes=1000)

@@ -1,5 +1,6 @@
 """A plain GRPO step is small enough to read, and needs no optional feature."""
 
+import gc
 import pathlib
 import pkgutil
 import shutil
@@ -44,6 +45,7 @@ for names in sys.argv[1:]:
 def test_a_plain_step_calls_few_files_and_no_feature():
   trainer, called = arl_jax.build(arl_jax.load_config("quickstart")), set()
   jax.clear_caches()  # A cached trace would hide the files behind it.
+  gc.collect()  # Or another test's workers may be finalized during the trace.
   sys.setprofile(lambda frame, *_: called.add(frame.f_code.co_filename))
   try:
     jax.eval_shape(trainer.step, trainer.layout.abstract)
