@@ -32,7 +32,7 @@ def overrides(workdir: str) -> dict[str, Any]:
   }
 
 
-def _config(work: workloads.Workload, workdir: str) -> arl_jax.Config:
+def configured(work: workloads.Workload, workdir: str) -> arl_jax.Config:
   """The preset, with word counts that make the workload under this tokenizer."""
   values = overrides(workdir)
   values |= {"rollout.groups": work.groups, "env.options.turns": work.turns}
@@ -59,7 +59,8 @@ def forward_flops(model: Any, tokens: Any, sampled: Any, pairs: Any) -> dict[str
   }
 
 
-def _flops(work: workloads.Workload, model: Any) -> dict[str, int]:
+def step_flops(work: workloads.Workload, model: Any) -> dict[str, int]:
+  """The FLOPs of one forward pass over a step's tokens."""
   row, prompt = work.turns * work.turn_tokens, work.prompt_tokens
   tokens = work.groups * prompt + work.episodes * row
   sampled = work.episodes * work.turns * work.action_tokens
@@ -79,7 +80,7 @@ def main(argv: list[str]) -> None:
   logging.set_verbosity(logging.WARNING)
   work = trainers.workload(argv)
   with tempfile.TemporaryDirectory() as workdir:
-    config = _config(work, workdir)
+    config = configured(work, workdir)
     state = arl_jax.train(config)
     log = pathlib.Path(workdir, "metrics.jsonl").read_text()
   lines, peak = [json.loads(line) for line in log.splitlines()], peak_memory_bytes()
@@ -100,7 +101,7 @@ def main(argv: list[str]) -> None:
     # Each episode also ends in a forced stop token, which the model never reads.
     "context_tokens": lines[-1]["context_tokens"] - work.episodes,
     "logprob_gap": max(line["logprob_gap"] for line in lines),
-    "flops": _flops(work, learner.play.policy.model),
+    "flops": step_flops(work, learner.play.policy.model),
     "versions": {"jax": importlib.metadata.version("jax")},
   }
   trainers.write(result)

@@ -15,7 +15,7 @@ from absl import logging
 
 from arl_jax import sharding
 from arl_jax.models import segments
-from arl_jax.models.attention import KeyValues
+from arl_jax.models.attention import KeyValues, dot
 from arl_jax.models.segments import Kernel, Keys, Queries
 
 TRITON, MOSAIC = "triton", "mosaic"
@@ -39,7 +39,9 @@ def _gradients(fold: Any, tiles: Queries, blocks: Keys, needed: jax.Array) -> An
     return total + segments.pair_gradients(tile, block)[0]
 
   def to_keys(totals: Any, block: Keys, tile: Queries) -> Any:
-    return jax.tree.map(jnp.add, totals, segments.pair_gradients(tile, block)[1:])
+    _, to_scores, weights = segments.pair_gradients(tile, block)
+    parts = dot(to_scores, tile.queries, -2, -2), dot(weights, tile.pulled[0], -2, -2)
+    return jax.tree.map(jnp.add, totals, parts)
 
   def zeros(x: Queries | Keys) -> jax.Array:
     return jnp.zeros(x[0].shape, jnp.float32)

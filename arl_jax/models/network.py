@@ -97,9 +97,8 @@ class _Parts:
     scale = a.attention_scale * size**0.5 if a.attention_scale else 1.0
     queries = (rope.rotate(queries, rotation) * scale).astype(values.dtype)
     keys = rope.rotate(keys, rotation).astype(values.dtype)
-    output, entry = self.attend(
-      queries, keys, values, cache, *[window] * bool(a.windows)
-    )
+    attend = jax.named_call(self.attend, name="attention")  # For profiles.
+    output, entry = attend(queries, keys, values, cache, *[window] * bool(a.windows))
     if a.gated_attention:
       output *= nn.sigmoid(both[..., size:])
     return self.project("output", output, a.output_bias, a.width), entry

@@ -69,30 +69,32 @@ def _sees(tile: Queries, block: Keys) -> jax.Array:
 
 
 def pair_gradients(tile: Queries, block: Keys) -> tuple[jax.Array, ...]:
-  """What one tile and one block add to the queries', keys' and values' gradients."""
+  """What a pair adds to the queries' gradient; its scores' gradient; its weights."""
   (queries, _, (pulled, mean, log_total)), (keys, values, _) = tile, block
   scores = dot(queries, keys, -1, -1) - log_total
   weights = jnp.where(_sees(tile, block), jnp.exp(scores), 0.0)
   to_scores = (weights * (dot(pulled, values, -1, -1) - mean)).astype(keys.dtype)
-  to_values = dot(weights.astype(keys.dtype), pulled, -2, -2)
-  return dot(to_scores, keys, -1, -2), dot(to_scores, queries, -2, -2), to_values
+  return dot(to_scores, keys, -1, -2), to_scores, weights.astype(keys.dtype)
 
 
 def _gradients(tiles: Queries, blocks: Keys, needed: jax.Array) -> Any:
   def one(sums: Any, inputs: Any) -> Any:
     tile, (order, count) = inputs
+    # The sums are kept transposed, since a CPU is slow with a transposed left operand.
+    left = jax.lax.optimization_barrier((tile.queries.mT, tile.pulled[0].mT))
 
     def add(i: jax.Array, totals: Any) -> Any:
-      own, *parts = pair_gradients(tile, jax.tree.map(lambda x: x[order[i]], blocks))
+      own, *right = pair_gradients(tile, jax.tree.map(lambda x: x[order[i]], blocks))
+      parts = [dot(x, y, -1, -2) for x, y in zip(left, right, strict=True)]
       put = jax.lax.dynamic_update_index_in_dim
       each = zip(totals[0], parts, strict=True)
       return [put(x, x[order[i]] + y, order[i], 0) for x, y in each], totals[1] + own
 
     return jax.lax.fori_loop(0, count, add, (sums, jnp.zeros(tile.queries.shape)))
 
-  zeros = [jnp.zeros(blocks.keys.shape)] * 2
+  zeros = [jnp.zeros(blocks.keys.mT.shape)] * 2
   sums, to_queries = jax.lax.scan(one, zeros, (tiles, listed(needed)))
-  return to_queries, *sums
+  return to_queries, *(x.mT for x in sums)
 
 
 class Kernel(NamedTuple):
