@@ -34,6 +34,8 @@ class RewardConfig(Settings):
   more counts as success."""
   success: float = setting(1.0, least=0)
   """The weight of the environment's own rewards."""
+  invalid: float = setting(1.0, least=0)
+  """The weight of the environment's penalty for an invalid action; 0 turns it off."""
   efficiency: float = setting(0.0, least=0)
   """A bonus on success, times the share of max_turns left before the last turn."""
   valid_action: float = setting(0.0, least=0)

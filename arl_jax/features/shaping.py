@@ -47,7 +47,7 @@ class Shaped(EnvWrapper):
       new = jnp.where(after.ending == Ending.RUNNING, new, 0.0)
       components["progress"] = weights.progress * (weights.progress_gamma * new - old)
     rewards = {
-      name: x if name == "invalid" else weights.success * x
+      name: (weights.invalid if name == "invalid" else weights.success) * x
       for name, x in info["rewards"].items()
     }
     for name, x in components.items():

@@ -88,7 +88,7 @@ def _fill_episode(
       tables.episodes.answer[i] = seen.answer
     turns.costs["tool_calls"][i, number] = seen.tool_calls
     rewards = {
-      "invalid": 0.0 if seen.valid else -source.env.invalid_penalty,
+      "invalid": 0.0 if seen.valid else -weights.invalid * source.env.invalid_penalty,
       **weights.of_turn(
         seen.success, seen.valid, seen.tool_calls, number, source.env.max_turns
       ),

@@ -60,6 +60,13 @@ def saying(*commands):
   return lambda seen, said: commands[len(said)]
 
 
+@pytest.mark.parametrize(("weight", "paid"), [(0, 0.0), (3, -0.3)])
+def test_the_penalty_for_an_invalid_action_has_a_weight_of_its_own(weight, paid):
+  env = make(reward__invalid=weight, reward__success=2)
+  (game,) = scripted.play(env, saying("jump", "climb", "climb", "climb"), KEY, 1)
+  np.testing.assert_allclose(game.rewards, [paid, 0, 0, 2], atol=1e-6)
+
+
 def test_the_shaped_presets_weights():
   weights = arl_jax.load_config("shaped").reward
   env = make(**{f"reward__{name}": x for name, x in vars(weights).items()})

@@ -87,6 +87,7 @@ def acting(tokenizer):
     rollout__kept_turns=2,
     rollout__choices=4,
     rollout__step_timeout=5,
+    reward__invalid=2,
     algo__name="ppo",
     mesh__fsdp=2,
     mesh__tensor=2,
@@ -117,7 +118,7 @@ def test_each_fault_has_its_ending_and_earlier_rewards_are_kept(acting):
   decode, contexts = built.policy.actions.chat.vocabulary.decode, Shape.of(t).contexts
   for i in [*of("hang"), *of("die")]:
     said = decode(agents.contexts(t)[i * contexts]).split("assistant\n")[1]
-    want = [0.25 * said.startswith("left<"), -0.1]
+    want = [0.25 * said.startswith("left<"), 2 * -0.1]
     np.testing.assert_allclose(t.turns.reward[i, :2], want)
     assert t.turns.costs["tool_calls"][i].tolist()[:2] == [2, 0]
 
