@@ -1,0 +1,1 @@
+"""Granite 4.0 350M on public agent tasks, before and after RL."""
