@@ -27,6 +27,8 @@ Span = tuple[float, float, str]
 
 def kind(instruction: str, scope: str) -> str:
   """The row of the table for an HLO instruction, whose `op_name` is `scope`."""
+  if not scope:
+    return "operations that XLA added"
   part = "rollout" if "/rollout/" in scope else "update"
   if "/attention/" in scope:
     return f"{part}: attention"
@@ -38,11 +40,12 @@ def kind(instruction: str, scope: str) -> str:
 def shared_seconds(spans: Iterable[Span]) -> dict[str, float]:
   """The time of each kind, with every instant split among the spans that cover it."""
   changes = sorted(x for a, b, name in spans for x in [(a, 1, name), (b, -1, name)])
-  running, seconds = collections.Counter[str](), collections.defaultdict(float)
+  running = collections.Counter[str]()
+  seconds = collections.defaultdict[str, float](float)
   for (now, change, name), (then, _, _) in itertools.pairwise(changes):
     running[name] += change
-    for other, count in (+running).items():
-      seconds[other] += (then - now) * count / running.total()
+    for other, count in (live := +running).items():
+      seconds[other] += (then - now) * count / live.total()
   return dict(sorted(seconds.items()))
 
 
@@ -74,7 +77,7 @@ def main(argv: list[str]) -> None:
     spans = _spans(pathlib.Path(folder), step.as_text() or "")
   seconds = shared_seconds(spans)
   whole = max(x[1] for x in spans) - min(x[0] for x in spans)
-  seconds |= {"between operations": whole - sum(seconds.values()), "step": whole}
+  seconds |= {"in no traced operation": whole - sum(seconds.values()), "step": whole}
   flops = 4 * product.step_flops(work, trainer.policy.model)["weights"]
   seconds["products at the machine's rate"] = flops / rates.matmul(trainers.DTYPE.value)
   for name, x in seconds.items():

@@ -1,3 +1,4 @@
+# Not shown to learn: ten steps leave its held-out success where it was.
 # Granite 4.0 350M makes several calls in one reply, in its own tool format.
 # It needs --tasks.path: a BFCL file, such as BFCL_v4_parallel.json.
 model:

@@ -1,5 +1,5 @@
 # Granite 4.0 350M writes a query, reads its result or error, and submits.
-# It needs --tasks.path: Spider.
+# It needs --tasks.path: Spider. experiments.granite trains it on queries with no join.
 model:
   name: ibm-granite/granite-4.0-350m
   frozen_layers: 20

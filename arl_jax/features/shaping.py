@@ -18,6 +18,7 @@ class Shaped(EnvWrapper):
     super().__init__(env)
     self._weights, self.token_cost = weights, weights.token_cost
     self.proposal = env.proposal
+    self.invalid_penalty *= weights.invalid  # For the wrappers around this one.
 
   def propose(self, values: Any, params: Any) -> Any:
     return self._env.propose(values, params)

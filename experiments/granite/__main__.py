@@ -8,7 +8,9 @@ it goes on where it stopped. docs/reference/results.md lists the files in DATA.
 """
 
 import functools
+import json
 import pathlib
+import zlib
 from typing import Any
 
 import numpy as np
@@ -16,6 +18,7 @@ from absl import app, flags, logging
 
 import arl_jax
 from arl_jax.run.evaluating import intervals, subjects
+from arl_jax.run.storage.folder import differences
 from arl_jax.run.training import curve
 from experiments import runs
 from experiments.granite import playing, splits
@@ -30,17 +33,32 @@ _SPLIT = flags.DEFINE_enum("split", "test", splits.NAMES[1:], "Tune on validatio
 _TASKS = flags.DEFINE_integer("tasks", 128, "The most held-out tasks.", lower_bound=2)
 
 _TEMPERATURES = {"greedy": 0, "sampled": 1}
-_WINDOW = 3
+_DEFAULTS, _WINDOW = arl_jax.Config(), 3
 _HEADER = [
   *("Recipe", "Seed", "Tokens", "Minutes", "Tasks", "Decoding", "Before", "After"),
-  *("Paired gain (95%)", "With the format forgiven"),
+  *("Paired gain (95%)", "Gain, graded leniently"),
 ]
+
+
+def _check_unchanged(out: pathlib.Path, preset: str, paths: dict[str, str]) -> None:
+  """Refuses a folder whose results are of other settings or other tasks."""
+  own = {x: str(y) for x, y, _ in differences(arl_jax.load_config(preset), _DEFAULTS)}
+  own |= {x: str(zlib.crc32(pathlib.Path(y).read_bytes())) for x, y in paths.items()}
+  if not (path := out / "recipe.json").exists():
+    path.write_text(json.dumps(own, indent=1))
+  if changed := {x for x, _ in own.items() ^ json.loads(path.read_text()).items()}:
+    raise app.UsageError(
+      f"{out} has results from before a change to {', '.join(sorted(changed))}. "
+      "Remove it, or choose another --out."
+    )
 
 
 def _trained(config: arl_jax.Config) -> list[dict[str, Any]]:
   """The metrics of the finished run."""
   folder = pathlib.Path(config.workdir)
   if not (folder / "checkpoints" / str(config.train.steps)).exists():
+    for earlier in folder.parent.glob(f"*/*/{folder.name}_step*.json"):
+      earlier.unlink()
     arl_jax.train(config)
   return runs.log(folder)
 
@@ -73,6 +91,7 @@ def _compared(name: str, before: list[Episode], after: list[Episode]) -> list[st
 def _rows(out: pathlib.Path, name: str, seed: int) -> list[list[str]]:
   recipe, preset, data = RECIPES[name], f"granite_{name}", pathlib.Path(_DATA.value)
   paths = splits.written(recipe.split, data.resolve(), out / "tasks")
+  _check_unchanged(out, preset, paths)
   settings = {"tasks.path": paths["train"], "tasks.test_path": paths["validation"]}
   settings |= recipe.settings(data.resolve())
   workdir, rows = out / f"seed{seed}", []
@@ -93,7 +112,8 @@ def _rows(out: pathlib.Path, name: str, seed: int) -> list[list[str]]:
       functools.partial(_after, workdir, test),
     )
     about = [f"`{preset}`", str(seed), f"{tokens:,.0f}", f"{minutes:.0f}"]
-    rows.append([*about, str(len(after)), decoding, *_compared(name, before, after)])
+    about += [f"{len(after)} {_SPLIT.value}", decoding]
+    rows.append([*about, *_compared(name, before, after)])
   return rows
 
 

@@ -65,6 +65,8 @@ def test_the_penalty_for_an_invalid_action_has_a_weight_of_its_own(weight, paid)
   env = make(reward__invalid=weight, reward__success=2)
   (game,) = scripted.play(env, saying("jump", "climb", "climb", "climb"), KEY, 1)
   np.testing.assert_allclose(game.rewards, [paid, 0, 0, 2], atol=1e-6)
+  proposing = make("countdown", reward__invalid=weight, self_training__propose=True)
+  assert proposing.invalid_penalty == pytest.approx(-paid)
 
 
 def test_the_shaped_presets_weights():
