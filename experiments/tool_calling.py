@@ -13,7 +13,6 @@ from typing import Any
 
 import jax
 import numpy as np
-import transformers
 from absl import app, flags
 
 import arl_jax
@@ -22,6 +21,7 @@ from arl_jax.rollout.base import BatchSpec, Tasks
 from arl_jax.run.storage import recording
 from arl_jax.suite.calls.function_calls import FunctionCalls
 from experiments import runs
+from experiments.greedy import Greedy
 
 _OUT = flags.DEFINE_string("out", None, "A folder for the replies.", required=True)
 _TASKS = flags.DEFINE_string("tasks", None, "A file of BFCL's.", required=True)
@@ -62,26 +62,12 @@ def _ours() -> list[str]:
 
 
 def _theirs(tasks: list[Any]) -> list[str]:
-  auto: Any = transformers.AutoModelForCausalLM
-  model, replies = auto.from_pretrained(_MODEL.value, dtype="float32"), {}
-  tokenizer: Any = transformers.AutoTokenizer.from_pretrained(_MODEL.value)
+  model = Greedy(_MODEL.value, _MOST_TOKENS, _AT_ONCE)
   prompts = [
-    tokenizer.apply_chat_template(
-      [{"role": "user", "content": FunctionCalls().reset(x, 0)}],
-      tools=x["tools"],
-      add_generation_prompt=True,
-      tokenize=False,
-    )
+    model.prompt([{"role": "user", "content": FunctionCalls().reset(x, 0)}], x["tools"])
     for x in tasks
   ]
-  order = sorted(prompts, key=len)
-  for start in range(0, len(order), _AT_ONCE):
-    some = order[start : start + _AT_ONCE]
-    inputs = tokenizer(some, padding=True, padding_side="left", return_tensors="pt")
-    ids = model.generate(**inputs, max_new_tokens=_MOST_TOKENS, do_sample=False)
-    for prompt, row in zip(some, ids[:, inputs.input_ids.shape[1] :], strict=True):
-      replies[prompt] = tokenizer.decode(row).partition(tokenizer.eos_token)[0]
-  return [replies[x] for x in prompts]
+  return model.replies(prompts)
 
 
 def main(argv: list[str]) -> None:

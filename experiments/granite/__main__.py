@@ -88,12 +88,12 @@ def _compared(name: str, before: list[Episode], after: list[Episode]) -> list[st
   return [*(f"{np.mean(x):.2f}" for x in won), _gain(*won), _gain(*forgiven)]
 
 
-def _rows(out: pathlib.Path, name: str, seed: int) -> list[list[str]]:
-  recipe, preset, data = RECIPES[name], f"granite_{name}", pathlib.Path(_DATA.value)
-  paths = splits.written(recipe.split, data.resolve(), out / "tasks")
-  _check_unchanged(out, preset, paths)
+def _rows(
+  out: pathlib.Path, name: str, seed: int, data: pathlib.Path, paths: dict[str, str]
+) -> list[list[str]]:
   settings = {"tasks.path": paths["train"], "tasks.test_path": paths["validation"]}
-  settings |= recipe.settings(data.resolve())
+  settings |= RECIPES[name].settings(data)
+  preset = f"granite_{name}"
   workdir, rows = out / f"seed{seed}", []
   own = {"workdir": workdir, "seed": seed}
   config = arl_jax.load_config(preset, settings | own)
@@ -123,10 +123,13 @@ def main(argv: list[str]) -> None:
     raise app.UsageError(f"Give only flags, and --recipes among {', '.join(RECIPES)}.")
   logging.set_verbosity(logging.WARNING)
   out, rows = pathlib.Path(_OUT.value).resolve(), []
+  data = pathlib.Path(_DATA.value).resolve()
   figure, panels = runs.panels(_RECIPES.value, 2)
   for name, axes in panels.items():
+    paths = splits.written(RECIPES[name].split, data, out / name / "tasks")
+    _check_unchanged(out / name, f"granite_{name}", paths)
     for seed in map(int, _SEEDS.value):
-      rows += _rows(out / name, name, seed)
+      rows += _rows(out / name, name, seed, data, paths)
       lines = runs.log(out / name / f"seed{seed}")
       success = np.array([x["success"] for x in lines])
       axes.plot(runs.thousands(lines), curve.running_mean(success, _WINDOW))

@@ -12,7 +12,6 @@ import json
 import pathlib
 from typing import Any
 
-import transformers
 from absl import app, flags
 
 import arl_jax
@@ -20,6 +19,7 @@ from arl_jax.run.evaluating import intervals
 from arl_jax.run.storage.folder import RunFolder
 from arl_jax.suite.answers.sql import Sql
 from experiments import runs
+from experiments.greedy import Greedy
 
 _WORKDIR = flags.DEFINE_string("workdir", None, "A run of granite_sql.", required=True)
 _EPISODES = flags.DEFINE_string("episodes", None, "Its greedy ones.", required=True)
@@ -27,38 +27,9 @@ _OUT = flags.DEFINE_string("out", None, "A folder for the model.", required=True
 
 _AT_ONCE = 16
 
-Chat = list[dict[str, str]]
-
-
-class _Model:
-  """An exported model, which replies greedily."""
-
-  def __init__(self, folder: str, most_tokens: int):
-    auto: Any = transformers.AutoModelForCausalLM
-    self._model, self._most = auto.from_pretrained(folder, dtype="float32"), most_tokens
-    self._tokenizer: Any = transformers.AutoTokenizer.from_pretrained(
-      folder, padding_side="left"
-    )
-
-  def replies(self, chats: dict[int, Chat]) -> dict[int, str]:
-    """Each chat's next message. Chats of like length share a batch."""
-    order, replies = sorted(chats, key=lambda i: len(str(chats[i]))), {}
-    for start in range(0, len(order), _AT_ONCE):
-      some = order[start : start + _AT_ONCE]
-      inputs = self._tokenizer.apply_chat_template(
-        [chats[i] for i in some],
-        add_generation_prompt=True,
-        padding=True,
-        return_tensors="pt",
-      )
-      ids = self._model.generate(**inputs, max_new_tokens=self._most, do_sample=False)
-      for i, row in zip(some, ids[:, inputs["input_ids"].shape[1] :], strict=True):
-        replies[i] = self._tokenizer.decode(row).partition(self._tokenizer.eos_token)[0]
-    return replies
-
 
 def _play(
-  model: _Model, config: arl_jax.Config, tasks: list[Any]
+  model: Greedy, config: arl_jax.Config, tasks: list[Any]
 ) -> tuple[list[bool], list[list[str]]]:
   """Whether each task was won, and its replies."""
   shown = [
@@ -76,7 +47,8 @@ def _play(
       for i, task in enumerate(tasks)
     }
     for _ in range(envs[0].max_turns):
-      for i, reply in model.replies(live).items():
+      replies = model.replies([model.prompt(x) for x in live.values()])
+      for i, reply in zip([*live], replies, strict=True):
         step = envs[i].step(reply)
         said[i].append(reply)
         live[i] += [{"role": "assistant", "content": reply}]
@@ -94,7 +66,7 @@ def main(argv: list[str]) -> None:
   ours = json.loads(pathlib.Path(_EPISODES.value).read_text())
   config = RunFolder(_WORKDIR.value).config({})
   arl_jax.export(_WORKDIR.value, _OUT.value)
-  model = _Model(_OUT.value, config.agent.command_tokens)
+  model = Greedy(_OUT.value, config.agent.command_tokens, _AT_ONCE)
   own = [x["success"] for x in ours], [[y["action"] for y in x["turns"]] for x in ours]
   sides = {"arl_jax": own}
   sides["transformers"] = _play(model, config, [x["task"] for x in ours])
