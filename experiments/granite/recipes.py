@@ -3,12 +3,17 @@
 import contextlib
 import dataclasses
 import pathlib
+import re
 from collections.abc import Callable
 from typing import Any
 
+from arl_jax import graders, sandbox, tools
 from arl_jax.graders import sql
+from envs import agent_python_call
 from experiments.granite import splits
 from experiments.granite.playing import Episode
+
+_NUMBER = re.compile(r"-?\d[\d,]*(?:\.\d+)?")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,11 +23,15 @@ class Recipe:
   Attributes:
     split: Reads the dataset.
     forgiven: Whether a lost episode would have been won, but for its format.
+    held_out: The most held-out tasks that are played.
+    seeds: How many seeds are trained.
     settings: Further settings, given the folder of the datasets.
   """
 
-  split: Callable[[pathlib.Path], splits.Splits]
+  split: Callable[[pathlib.Path], splits.Splits | splits.Games]
   forgiven: Callable[[Episode], bool]
+  held_out: int = 128
+  seeds: int = 1
   settings: Callable[[pathlib.Path], dict[str, Any]] = lambda _: {}
 
 
@@ -49,7 +58,53 @@ def made_no_valid_call(episode: Episode) -> bool:
   return not all(x["valid"] for x in episode["turns"])
 
 
+def wrote_the_call(episode: Episode) -> bool:
+  """Whether the reply has the right arguments between any two brackets.
+
+  They may follow another name, or be the default values in a definition.
+  """
+  task, reply = episode["task"], "".join(x["command"] for x in episode["turns"])
+  opened, closed = ([i for i, x in enumerate(reply) if x == y] for y in "()")
+  name = task["function"][0]["name"]
+  return any(
+    agent_python_call.rewards(task, name + reply[start : end + 1])["success"]
+    for start in opened
+    for end in closed
+  )
+
+
+def reached_the_number(episode: Episode) -> bool:
+  """Whether the answer is the last number of a reply, or the result of a program.
+
+  A program is run again, and its result is the value of its last line, printed or not.
+  """
+  for turn in episode["turns"]:
+    results = [turn["command"]]
+    with contextlib.suppress(tools.BadCall):
+      calls = tools.parse_calls(turn["command"], {"python": {}})
+      results = [_result(str(x.arguments.get("code"))) for x in calls] or results
+    for last in (y for x in results for y in _NUMBER.findall(x)[-1:]):
+      if graders.math_answer(f"\\boxed{{{last}}}", episode["task"]["answer"]):
+        return True
+  return False
+
+
+def _result(code: str) -> str:
+  *lines, last = code.strip().splitlines() or [""]
+  value = last.removeprefix("return ")
+  if assigned := re.match(r"(\w+) *=[^=]", last):
+    lines, value = [*lines, last], assigned[1]
+  for program in ("\n".join([*lines, f"print({value})"]), code):
+    if not (ran := sandbox.python(program)).status:
+      return ran.output
+  return ""
+
+
 RECIPES = {
-  "sql": Recipe(splits.spider, wrote_the_query, _databases),
+  "agent": Recipe(splits.bfcl_simple, wrote_the_call, seeds=3),
+  "maths": Recipe(splits.gsm8k, reached_the_number, held_out=96),
+  "sql": Recipe(splits.spider, wrote_the_query, settings=_databases),
   "function_calls": Recipe(splits.bfcl, made_no_valid_call),
+  # Every command from a menu is valid, so there is nothing to forgive.
+  "alfworld": Recipe(splits.alfworld, lambda _: False, held_out=48),
 }
