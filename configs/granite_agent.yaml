@@ -1,6 +1,6 @@
 # Granite 4.0 350M behind an unchanged program in the openai client, which asks for a
-# Python call. It needs --tasks.path: BFCL's simple cases with their ground_truth. Run it
-# in a clone, which has the program.
+# Python call. It needs --tasks.path: BFCL's simple cases with their ground_truth, as
+# experiments.granite writes them. Run it in a clone, which has the program.
 model:
   name: ibm-granite/granite-4.0-350m
   frozen_layers: 20

@@ -1,3 +1,4 @@
+# Not shown to learn: it has run for only a few steps.
 # Granite 4.0 350M runs household errands, choosing among the admissible commands.
 # It needs --tasks.path: a folder of ALFWorld games.
 model:
@@ -27,6 +28,6 @@ optim:
   learning_rate: 4e-6
 train:
   steps: 5
-  checkpoint_every: 1
+  checkpoint_every: 16
   keep_checkpoints: 1
   episodes_every: 1

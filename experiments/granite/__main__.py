@@ -4,7 +4,9 @@
 
 Trains each recipe, and plays the same held-out tasks before and after, greedily and at
 temperature 1. It writes `table.md`, `curves.png` and every held-out episode. Run again,
-it goes on where it stopped. docs/reference/results.md lists the files in DATA.
+it goes on where it stopped. With a supervised start, "before" is the model after it,
+and the tokens and minutes are RL's alone. docs/reference/results.md lists the files in
+DATA.
 """
 
 import pathlib
@@ -41,10 +43,12 @@ def _compared(
   if [x["task"] for x in before] != [x["task"] for x in after]:
     raise app.UsageError(f"The episodes in {trial.episodes} differ in their tasks.")
   won = [[x["success"] for x in side] for side in (before, after)]
-  forgiven = [
-    [x["success"] or trial.recipe.forgiven(x) for x in side] for side in (before, after)
-  ]
-  return [*(f"{np.mean(x):.2f}" for x in won), _gain(*won), _gain(*forgiven)]
+  lenient = ""
+  if forgiven := trial.recipe.forgiven:
+    lenient = _gain(
+      *([x["success"] or forgiven(x) for x in y] for y in (before, after))
+    )
+  return [*(f"{np.mean(x):.2f}" for x in won), _gain(*won), lenient]
 
 
 def _rows(trial: trials.Trial, seed: int) -> list[list[str]]:
@@ -66,7 +70,7 @@ def main(argv: list[str]) -> None:
     raise app.UsageError(f"Give only flags, and --recipes among {', '.join(RECIPES)}.")
   logging.set_verbosity(logging.WARNING)
   out, rows = pathlib.Path(trials.OUT.value), []
-  figure, panels = runs.panels(_RECIPES.value, 3)
+  figure, panels = runs.panels(_RECIPES.value, 2)
   for name, axes in panels.items():
     trial = trials.Trial(name)
     for seed in map(int, _SEEDS.value or range(trial.recipe.seeds)):

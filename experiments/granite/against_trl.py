@@ -56,7 +56,7 @@ def _timed(
     path.unlink(missing_ok=True)
     shutil.rmtree(workdir, ignore_errors=True)
     trial.forget(run)
-    own = {"workdir": workdir, "seed": _SEED.value}
+    own = {"workdir": workdir, "seed": _SEED.value, "model.dtype": "float32"}
     config = trial.config(own | {"train.steps": steps, "train.keep_checkpoints": steps})
     spawn = multiprocessing.get_context("spawn")
     with concurrent.futures.ProcessPoolExecutor(1, spawn) as process:

@@ -9,7 +9,6 @@ from typing import Any
 
 from arl_jax import graders, sandbox, tools
 from arl_jax.graders import sql
-from envs import agent_python_call
 from experiments.granite import splits
 from experiments.granite.playing import Episode
 
@@ -22,14 +21,15 @@ class Recipe:
 
   Attributes:
     split: Reads the dataset.
-    forgiven: Whether a lost episode would have been won, but for its format.
+    forgiven: Whether a lost episode would have been won, but for its format, where an
+      episode can show that.
     held_out: The most held-out tasks that are played.
     seeds: How many seeds are trained.
     settings: Further settings, given the folder of the datasets.
   """
 
   split: Callable[[pathlib.Path], splits.Splits | splits.Games]
-  forgiven: Callable[[Episode], bool]
+  forgiven: Callable[[Episode], bool] | None = None
   held_out: int = 128
   seeds: int = 1
   settings: Callable[[pathlib.Path], dict[str, Any]] = lambda _: {}
@@ -56,21 +56,6 @@ def wrote_the_query(episode: Episode) -> bool:
 def made_no_valid_call(episode: Episode) -> bool:
   """Every malformed reply is forgiven, so this overstates the format's part."""
   return not all(x["valid"] for x in episode["turns"])
-
-
-def wrote_the_call(episode: Episode) -> bool:
-  """Whether the reply has the right arguments between any two brackets.
-
-  They may follow another name, or be the default values in a definition.
-  """
-  task, reply = episode["task"], "".join(x["command"] for x in episode["turns"])
-  opened, closed = ([i for i, x in enumerate(reply) if x == y] for y in "()")
-  name = task["function"][0]["name"]
-  return any(
-    agent_python_call.rewards(task, name + reply[start : end + 1])["success"]
-    for start in opened
-    for end in closed
-  )
 
 
 def reached_the_number(episode: Episode) -> bool:
@@ -101,10 +86,11 @@ def _result(code: str) -> str:
 
 
 RECIPES = {
-  "agent": Recipe(splits.bfcl_simple, wrote_the_call, seeds=3),
+  # A reply that defines the function does not show how it would have been called.
+  "agent": Recipe(splits.bfcl_simple, seeds=3),
   "maths": Recipe(splits.gsm8k, reached_the_number, held_out=96),
   "sql": Recipe(splits.spider, wrote_the_query, settings=_databases),
   "function_calls": Recipe(splits.bfcl, made_no_valid_call),
   # Every command from a menu is valid, so there is nothing to forgive.
-  "alfworld": Recipe(splits.alfworld, lambda _: False, held_out=48),
+  "alfworld": Recipe(splits.alfworld, held_out=48),
 }

@@ -83,7 +83,7 @@ def bfcl(data: pathlib.Path) -> Splits:
 
 
 def bfcl_simple(data: pathlib.Path) -> Splits:
-  """The requests that need one call, by function: no test function is trained on."""
+  """The requests that need one call, by the function's name."""
   rows = _answered(data, "simple_python")
   return by_hash(({"name": x["function"][0]["name"]} | x for x in rows), "name", 30, 90)
 

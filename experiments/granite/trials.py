@@ -1,14 +1,17 @@
 """One recipe's folder of runs, and the held-out episodes of its models."""
 
+import inspect
 import json
 import pathlib
 import zlib
 from collections.abc import Callable
 from typing import Any
 
+import jax
 from absl import app, flags
 
 import arl_jax
+from arl_jax._utils import imports
 from arl_jax.run.evaluating import subjects
 from arl_jax.run.storage.folder import differences
 from experiments import runs
@@ -55,6 +58,7 @@ class Trial:
     if not (workdir / "checkpoints" / str(config.train.steps)).exists():
       self.forget(workdir.name)
       arl_jax.train(config)
+      jax.clear_caches()  # Or its programs would stay in memory.
     return runs.log(workdir)
 
   def forget(self, run: str) -> None:
@@ -94,9 +98,11 @@ class Trial:
     return playing.episodes(path, lambda: load(test))
 
   def _check_unchanged(self, paths: dict[str, str]) -> None:
-    """Refuses a folder whose results are of other settings or other tasks."""
-    changes = differences(arl_jax.load_config(self.preset), arl_jax.Config())
-    own = {name: str(x) for name, x, _ in changes}
+    """Refuses a folder whose results are of other settings, tasks or agent code."""
+    config = arl_jax.load_config(self.preset)
+    own = {name: str(x) for name, x, _ in differences(config, arl_jax.Config())}
+    if agent := config.env.options.get("run"):
+      paths = paths | {"agent": inspect.getfile(imports.load(agent))}
     own |= {name: _checksum(pathlib.Path(x)) for name, x in paths.items()}
     if not (path := self.folder / "recipe.json").exists():
       path.write_text(json.dumps(own, indent=1))
@@ -107,6 +113,6 @@ class Trial:
       )
 
 
-def _checksum(tasks: pathlib.Path) -> str:
-  files = sorted(tasks.rglob("*.tw-pddl")) if tasks.is_dir() else [tasks]
+def _checksum(path: pathlib.Path) -> str:
+  files = sorted(path.rglob("*.tw-pddl")) if path.is_dir() else [path]
   return str(zlib.crc32(b"".join(x.read_bytes() for x in files)))

@@ -70,27 +70,26 @@ AREA = {
 
 
 @pytest.mark.parametrize(
-  ("reply", "earned", "forgiven"),
+  ("reply", "earned"),
   [
-    ("shape.area(sides=[2, 3], unit='cm')", 1.25, True),
-    ("```python\nshape.area((2, 3))\n```", 1.25, True),
-    ("shape.area([2, 4])", 0.25, False),
-    ("shape.area()", 0.25, False),
-    ("shape.area([2, 4], sides=[2, 3])", 0, False),
-    ("shape.area([2, 3], 'cm', 1)", 0, False),
-    ("shape.area(**{'sides': [2, 3]})", 0.25, False),
-    ("shape.area([2, abs(3)])", 0, False),
-    ("shape.area({2, 3})", 0, False),
-    ("area([2, 3])", 0, True),
-    ("def area(sides=(2, 3)):\n  return max(sides)", 0, True),
-    ("", 0, False),
+    ("shape.area(sides=[2, 3], unit='cm')", 1.25),
+    ("```python\nshape.area((2, 3))\n```", 1.25),
+    ("shape.area([2, 4])", 0.25),
+    ("shape.area()", 0.25),
+    ("shape.area([2, 4], sides=[2, 3])", 0),
+    ("shape.area([2, 3], 'cm', 1)", 0),
+    ("shape.area(**{'sides': [2, 3]})", 0.25),
+    ("shape.area([2, abs(3)])", 0),
+    ("shape.area({2, 3})", 0),
+    ("area([2, 3])", 0),
+    ("def area(sides=(2, 3)):\n  return max(sides)", 0),
+    ("", 0),
   ],
 )
-def test_the_agent_pays_for_one_right_call_alone(reply, earned, forgiven):
+def test_the_agent_pays_for_one_right_call_alone(reply, earned):
   rewards = agent_python_call.rewards(AREA, reply)
   assert rewards["format"] + rewards["right"] == earned
   assert rewards["success"] == (earned > 1)
-  assert recipes.wrote_the_call(episode(AREA, reply)) == forgiven
 
 
 def test_the_agent_accepts_every_answer_of_bfcl():
