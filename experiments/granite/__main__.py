@@ -10,6 +10,7 @@ DATA.
 """
 
 import pathlib
+from typing import Any
 
 import numpy as np
 from absl import app, flags, logging
@@ -51,8 +52,10 @@ def _compared(
   return [*(f"{np.mean(x):.2f}" for x in won), _gain(*won), lenient]
 
 
-def _rows(trial: trials.Trial, seed: int) -> list[list[str]]:
-  lines, rows = trial.trained(seed), []
+def _rows(
+  trial: trials.Trial, seed: int, lines: list[dict[str, Any]]
+) -> list[list[str]]:
+  rows = []
   tokens = sum(x["context_tokens"] for x in lines)
   minutes = sum(x["step_seconds"] for x in lines) / 60
   for decoding in trials.TEMPERATURES:
@@ -74,8 +77,8 @@ def main(argv: list[str]) -> None:
   for name, axes in panels.items():
     trial = trials.Trial(name)
     for seed in map(int, _SEEDS.value or range(trial.recipe.seeds)):
-      rows += _rows(trial, seed)
       lines = trial.trained(seed)
+      rows += _rows(trial, seed, lines)
       success = np.array([x["success"] for x in lines])
       axes.plot(runs.thousands(lines), curve.running_mean(success, _WINDOW))
   runs.write_table(out, _HEADER, rows)

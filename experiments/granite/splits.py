@@ -62,8 +62,8 @@ def spider(data: pathlib.Path) -> Splits:
 def gsm8k(data: pathlib.Path) -> Splits:
   """The published test split, and 200 of the training problems for validation.
 
-  Training keeps the problems whose solution has two lines, which the untrained model
-  wins most often. Validation and test keep all kinds.
+  Training keeps the problems whose solution has two lines, which are the
+  shortest. Validation and test keep all kinds.
   """
   rows = load_tasks(data / "gsm8k/train.jsonl")
   train, validation, _ = by_hash(rows, "question", 200, 0)

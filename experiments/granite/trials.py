@@ -22,7 +22,9 @@ from experiments.granite.recipes import RECIPES
 OUT = flags.DEFINE_string("out", None, "A folder for the runs.", required=True)
 _DATA = flags.DEFINE_string("data", None, "The datasets' folder.", required=True)
 SPLIT = flags.DEFINE_enum("split", "test", splits.NAMES[1:], "Tune on validation.")
-_TASKS = flags.DEFINE_integer("tasks", 0, "Held-out tasks; 0 for the recipe's own.", 0)
+_TASKS = flags.DEFINE_integer(
+  "tasks", None, "The most held-out tasks, if not the recipe's.", lower_bound=2
+)
 
 TEMPERATURES = {"greedy": 0, "sampled": 1}
 
@@ -68,8 +70,9 @@ class Trial:
 
   def before(self, seed: int, decoding: str) -> list[Episode]:
     """The episodes of the model that RL starts from."""
-    if not self.config({}).demos.steps:
-      return self.of_model("before", self.config({}).model.name, decoding)
+    config = self.config({})
+    if not config.demos.steps:
+      return self.of_model("before", config.model.name, decoding)
     start = self.folder / f"seed{seed}" / "demos"
     return self.of_model(f"seed{seed}_step0", str(start), decoding)
 
