@@ -9,6 +9,7 @@ import ast
 import json
 
 import openai
+from openai.types.chat import ChatCompletionMessageParam
 
 from arl_jax import graders
 from arl_jax.suite.calls.bfcl import json_schema
@@ -21,7 +22,7 @@ FORMAT_REWARD = 0.25
 CLIENT = openai.AsyncOpenAI(api_key="unset")
 
 
-def messages(task: dict) -> list[dict]:
+def messages(task: dict) -> list[ChatCompletionMessageParam]:
   """The rules, the function with a line for each parameter, and the request."""
   (function,) = task["function"]
   parameters = function["parameters"]
