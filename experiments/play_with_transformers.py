@@ -25,11 +25,11 @@ _DIGITS = range(1, 10)
 _TURNS = 4
 
 
-def play(model: Any, tokenizer: Any) -> tuple[float, float]:
-  """The chance of winning at temperature 1, and the chance that was dropped."""
+def play(model: Any, tokenizer: Any) -> tuple[list[float], float]:
+  """The chance of finding each secret at temperature 1, and the chance dropped."""
   choices = [tokenizer.convert_tokens_to_ids(str(digit)) for digit in _DIGITS]
   first = envs.make("guess").script.preface() + f"You have {_TURNS} tries."
-  won = dropped = 0.0
+  won, dropped = dict.fromkeys(_DIGITS, 0.0), 0.0
   # A chat, the secrets that it leaves open, and the chance of its guesses.
   chats = [([{"role": "user", "content": first}], list(_DIGITS), 1.0)]
   while chats:
@@ -43,7 +43,7 @@ def play(model: Any, tokenizer: Any) -> tuple[float, float]:
     with torch.no_grad():
       logits = model(inputs["input_ids"], logits_to_keep=1).logits[0, -1, choices]
     for guess, p in zip(_DIGITS, logits.softmax(-1).tolist(), strict=True):
-      won += chance * p * (guess in secrets) / len(_DIGITS)
+      won[guess] += chance * p * (guess in secrets)
       if len(chat) // 2 + 1 < _TURNS:
         for hint, sign in ("Higher.", 1), ("Lower.", -1):
           more = [
@@ -52,16 +52,17 @@ def play(model: Any, tokenizer: Any) -> tuple[float, float]:
           ]
           left = [secret for secret in secrets if (secret - guess) * sign > 0]
           chats.append((chat + more, left, chance * p))
-  return won, dropped
+  return [*won.values()], dropped
 
 
 def main(_: list[str]) -> None:
   """Prints a row for each model."""
-  print("| Model | Success | Dropped |\n|---|---|---|")
+  print("| Model | Success | Dropped | By secret, from 1 to 9 |\n|---|---|---|---|")
   for name in _MODELS.value:
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     won, dropped = play(model, transformers.AutoTokenizer.from_pretrained(name))
-    print(f"| {name} | {won:.3f} | {dropped:.3f} |")
+    each = " ".join(f"{x:.2f}" for x in won)
+    print(f"| {name} | {sum(won) / len(won):.3f} | {dropped:.3f} | {each} |")
 
 
 if __name__ == "__main__":

@@ -5,9 +5,11 @@ import json
 import os
 import pathlib
 import random
+import re
 import sys
 import tarfile
 import tempfile
+import types
 
 import pytest
 import resources
@@ -15,7 +17,7 @@ import resources
 from arl_jax.errors import InfrastructureError, UsageError
 from arl_jax.hosted.scripted import play
 from arl_jax.suite.adapters.alfworld import AlfWorld
-from arl_jax.suite.adapters.alfworld_expert import TYPES
+from arl_jax.suite.adapters.alfworld_expert import TYPES, Goal, next_command
 
 pytest.importorskip("textworld")
 pytest.importorskip("fast_downward")
@@ -75,6 +77,16 @@ def extract(folder, each, types):
   return str(folder)
 
 
+def unseen_objects(played):
+  """The commands that take or use an object which no earlier observation named."""
+  return [
+    said
+    for turn, said in enumerate(played.said)
+    if (thing := re.match(r"(?:take|use) (\w+ \d+)", said))
+    and not any(re.search(rf" {thing[1]}\b", x.text) for x in played.steps[:turn])
+  ]
+
+
 @pytest.fixture(scope="module")
 def env():
   env = AlfWorld()
@@ -111,6 +123,39 @@ def test_the_expert_wins_a_real_game_with_legal_commands(env, lamp):
   assert "_bar_" not in played.first + "".join(step.text for step in played.steps)
   assert play(env, lamp, played.said[:-1], seed=1).reward == 0
   assert env.reset(lamp, 2) == played.first
+
+
+def test_a_searching_expert_takes_only_what_it_has_been_shown(lamp):
+  env = AlfWorld(expert_searches=True)
+  played = play(env, lamp)
+  assert play(env, lamp).said == played.said  # A reset forgets what was searched.
+  env.close()
+  assert played.success and all(x.info.get("valid", True) for x in played.steps)
+  assert unseen_objects(played) == []
+
+
+def room(hidden_in):
+  """A mug is to be put on a shelf, in a room where a bed cannot hold one."""
+  places = {"bed": "bed", "desk": "desk", "drawer": "drawer"}
+  places |= {"shelf1": "shelf", "shelf2": "shelf"}
+  facts = {("receptacletype", *x) for x in places.items()}
+  facts |= {("cancontain", x, "mug") for x in ("desk", "drawer", "shelf")}
+  facts |= {("openable", "drawer"), ("objecttype", "mug1", "mug")}
+  r = collections.namedtuple("Named", "name")
+  moves = {
+    x: types.SimpleNamespace(name="gotolocation", mapping={r("r"): r(x)})
+    for x in places
+  }
+  return Goal("inreceptacle", "mug", "shelf"), facts | {hidden_in}, moves
+
+
+@pytest.mark.parametrize("place", ["desk", "shelf2", "drawer"])
+def test_the_order_of_the_search_does_not_depend_on_where_the_object_is(place):
+  game, visited = room(("inreceptacle", "mug1", place)), []
+  while place not in visited:
+    visited.append(next_command(*game, set(visited)))
+  assert visited == ["desk", "shelf1", "shelf2", "drawer"][: len(visited)]
+  assert next_command(*game) == place
 
 
 def test_other_text_changes_nothing(env, lamp):
@@ -166,7 +211,10 @@ def test_bad_input(env, tmp_path):
 
 
 @pytest.mark.slow
-def test_gold_and_wrong_plays_of_24_games(env, tmp_path):
+@pytest.mark.parametrize("searches", [False, True])
+def test_gold_and_wrong_plays_of_24_games(searches, tmp_path, request):
+  env = AlfWorld(expert_searches=searches)
+  request.addfinalizer(env.close)
   tasks = env.load(extract(tmp_path, 4, list(TYPES.values())), {})
   assert len(tasks) == 24
   rng, wins = random.Random(0), collections.Counter()
@@ -174,6 +222,7 @@ def test_gold_and_wrong_plays_of_24_games(env, tmp_path):
     assert f"/{task['type']}-" in task["path"]
     gold = play(env, task)
     wins["gold"] += gold.reward
+    assert not (searches and unseen_objects(gold))
     wins["cut short"] += play(env, task, gold.said[:-1]).reward
     wins["no taking"] += play(
       env, task, [x for x in gold.said if "take" not in x]

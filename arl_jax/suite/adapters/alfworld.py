@@ -32,9 +32,15 @@ class AlfWorld(HostedEnv):
 
   Args:
     task_types: Which of the six types of task to load; all if empty.
+    expert_searches: Whether the expert has to look for objects, as the agent does.
   """
 
-  def __init__(self, task_types: list[str] = [], max_turns: int = 50):  # noqa: B006
+  def __init__(
+    self,
+    task_types: list[str] = [],  # noqa: B006
+    max_turns: int = 50,
+    expert_searches: bool = False,
+  ):
     imports.require("textworld", "alfworld")
     imports.require("fast_downward", "alfworld")
     check_at_least(1, max_turns=max_turns)
@@ -44,6 +50,7 @@ class AlfWorld(HostedEnv):
         raise unknown("task type", name, known)
     self.max_turns = max_turns
     self._types = list(task_types) or known
+    self._searches = expert_searches
     self._game: Any = None
 
   def load(self, path: str, columns: Mapping[str, str]) -> Sequence[Task]:
@@ -102,8 +109,9 @@ class AlfWorld(HostedEnv):
     return sorted(self._game.moves)
 
   def expert(self) -> str:
-    goal = alfworld_expert.read_goal(self._game.problem)
-    return alfworld_expert.next_command(goal, self._game.facts(), self._game.moves)
+    game, goal = self._game, alfworld_expert.read_goal(self._game.problem)
+    searched = game.searched if self._searches else None
+    return alfworld_expert.next_command(goal, game.facts(), game.moves, searched)
 
   def close(self) -> None:
     if self._game:

@@ -3,6 +3,7 @@
 The engine's planner can take over ten seconds a game. These rules take a millisecond.
 """
 
+import collections
 import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -44,9 +45,17 @@ def read_goal(problem: str) -> Goal:
 
 
 def next_command(
-  goal: Goal, facts: set[tuple[str, ...]], moves: Mapping[str, Any]
+  goal: Goal,
+  facts: set[tuple[str, ...]],
+  moves: Mapping[str, Any],
+  searched: set[str] | None = None,
 ) -> str:
-  """One of `moves` that brings the goal nearer, chosen from the full game state."""
+  """One of `moves` that brings the goal nearer.
+
+  With `searched`, the expert knows what is in those receptacles alone.
+  """
+  if searched is not None:
+    facts = {x for x in facts if x[0] != "inreceptacle" or x[2] in searched}
 
   def having(predicate: str, value: str) -> list[str]:
     return sorted(x[1] for x in facts if x[0] == predicate and x[2] == value)
@@ -69,6 +78,13 @@ def next_command(
         return found
     return "look"
 
+  def search(kind: str) -> str:
+    left = [] if searched is None else _search_order(kind, facts, searched)
+    for place in left:
+      if found := find("openobject", r=place) or find("gotolocation", r=place):
+        return found
+    return "look"
+
   things = having("objecttype", goal.thing)
   held = next((x[2] for x in facts if x[0] == "holds"), None)
   if held and held not in things:
@@ -80,7 +96,9 @@ def next_command(
   placed: set[str] = set()
   if goal.mark == "istoggled":
     lamps = [x for x in having("objecttype", goal.place) if values("inreceptacle", x)]
-    if held and lamps:
+    if held and not lamps:
+      return search(goal.place)
+    if held:
       return do("toggleobject", lamps[0], values("inreceptacle", lamps[0]))
   else:
     places = having("receptacletype", goal.place)
@@ -99,6 +117,24 @@ def next_command(
 
   loose = [x for x in things if x not in placed and values("inreceptacle", x)]
   if not loose:
-    return "look"
+    return search(goal.thing)
   thing = next((x for x in loose if find("pickupobject", o=x)), loose[0])
   return do("pickupobject", thing, values("inreceptacle", thing))
+
+
+def _search_order(
+  kind: str, facts: set[tuple[str, ...]], searched: set[str]
+) -> list[str]:
+  """The other receptacles, those that can hold the kind and have no door first.
+
+  Then the fewer a room has of a type the earlier it comes, since a room's one table
+  holds more than any of its ten shelves.
+  """
+  types = {x[1]: x[2] for x in facts if x[0] == "receptacletype"}
+  counts = collections.Counter(types.values())
+
+  def rank(place: str) -> tuple[bool, bool, int, str]:
+    unfit = ("cancontain", types[place], kind) not in facts
+    return unfit, ("openable", place) in facts, counts[types[place]], place
+
+  return sorted(types.keys() - searched, key=rank)

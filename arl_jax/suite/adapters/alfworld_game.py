@@ -20,6 +20,7 @@ from textworld.envs.pddl.logic import GameLogic, PddlState
 from textworld.generator.game import EntityInfo
 
 _GOAL = re.compile(r'Your task is to: [^"]*')
+_SHOWING = "gotolocation", "openobject", "examinereceptacle"
 _logic = functools.lru_cache(maxsize=2)(GameLogic)
 _translate = functools.lru_cache(maxsize=4)(fast_downward.pddl2sas)
 
@@ -30,6 +31,7 @@ class Game:
   Attributes:
     problem: The game's PDDL problem.
     moves: The engine's action for each admissible command.
+    searched: The receptacles whose contents the player has been shown.
   """
 
   def __init__(self) -> None:
@@ -37,6 +39,7 @@ class Game:
     self._library = fast_downward.load_lib()
     self._commands: dict[tuple[str, ...], str] = {}
     self.moves: dict[str, Any] = {}
+    self.searched: set[str] = set()
 
   def start(self, path: str) -> str:
     """Starts a game, and returns its view of the room and its goal."""
@@ -57,6 +60,7 @@ class Game:
       entity = self._entities[key] = EntityInfo(key, types[key])
       entity.name, entity.definite, entity.indefinite = name, "the", "a"
     self._commands.clear()
+    self.searched.clear()
     self._list_moves()
     goal = "".join(_GOAL.findall(data["grammar"])[:1])
     return f"{self._render('#look.feedback#', {})}\n{goal}"
@@ -66,6 +70,11 @@ class Game:
     action = self.moves[command]
     self._state.apply(action)
     self._list_moves()
+    if action.name in _SHOWING:
+      place = next(x.name for p, x in action.mapping.items() if p.name == "r")
+      facts = self.facts()
+      if ("openable", place) not in facts or ("opened", place) in facts:
+        self.searched.add(place)
     return self._render(action.feedback_rule, action.mapping)
 
   def won(self) -> bool:
