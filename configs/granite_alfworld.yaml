@@ -1,4 +1,4 @@
-# Not shown to learn by RL: twelve steps add nothing to its supervised start.
+# Not shown to learn by RL: twelve steps show no gain over its supervised start.
 # Granite 4.0 350M runs household errands, choosing among the admissible commands.
 # It needs --tasks.path: a folder of ALFWorld games.
 model:

@@ -5,6 +5,8 @@
 Draws batches of `smollm2_guess` from the untrained model in float32, and takes each
 one's GRPO gradient in both dtypes. The game is the hosted one, whose batch is an input
 of the step. A gradient is read as the move of one SGD step at a learning rate of 1.
+The bfloat16 gradient includes that dtype's default importance weights, which here are
+against the float32 sampler.
 """
 
 import contextlib

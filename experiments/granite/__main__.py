@@ -1,4 +1,4 @@
-"""Does RL teach Granite 4.0 350M real agent tasks, with free replies?
+"""Does RL teach Granite 4.0 350M real agent tasks?
 
   python -m experiments.granite --out=runs/granite --data=DATA
 

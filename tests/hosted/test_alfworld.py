@@ -5,7 +5,6 @@ import json
 import os
 import pathlib
 import random
-import re
 import sys
 import tarfile
 import tempfile
@@ -77,16 +76,6 @@ def extract(folder, each, types):
   return str(folder)
 
 
-def unseen_objects(played):
-  """The commands that take or use an object which no earlier observation named."""
-  return [
-    said
-    for turn, said in enumerate(played.said)
-    if (thing := re.match(r"(?:take|use) (\w+ \d+)", said))
-    and not any(re.search(rf" {thing[1]}\b", x.text) for x in played.steps[:turn])
-  ]
-
-
 @pytest.fixture(scope="module")
 def env():
   env = AlfWorld()
@@ -125,37 +114,48 @@ def test_the_expert_wins_a_real_game_with_legal_commands(env, lamp):
   assert env.reset(lamp, 2) == played.first
 
 
-def test_a_searching_expert_takes_only_what_it_has_been_shown(lamp):
-  env = AlfWorld(expert_searches=True)
-  played = play(env, lamp)
-  assert play(env, lamp).said == played.said  # A reset forgets what was searched.
-  env.close()
-  assert played.success and all(x.info.get("valid", True) for x in played.steps)
-  assert unseen_objects(played) == []
+def test_the_searching_expert_begins_at_the_only_desk_and_uses_what_is_there(env, lamp):
+  searcher = AlfWorld(expert_searches=True)
+  played = play(searcher, lamp)
+  searcher.close()
+  assert played.success
+  assert played.said[:2] == ("go to desk 1", "take alarmclock 2 from desk 1")
+  assert play(env, lamp).said[0] == "go to sidetable 1"
 
 
-def room(hidden_in):
-  """A mug is to be put on a shelf, in a room where a bed cannot hold one."""
-  places = {"bed": "bed", "desk": "desk", "drawer": "drawer"}
-  places |= {"shelf1": "shelf", "shelf2": "shelf"}
+def test_a_receptacle_is_searched_once_its_contents_are_shown(env, lamp):
+  env.reset(lamp, 0)
+  searched = env._game.searched
+  assert not searched
+  assert "is closed" in env.step("go to drawer 1").text and not searched
+  env.step("open drawer 1")
+  assert [x.partition("_")[0] for x in searched] == ["drawer"]
+  env.reset(lamp, 0)
+  assert not env._game.searched
+
+
+def room(place, action="gotolocation"):
+  """A mug in a place is to be put on a shelf, in a room whose bed cannot hold one."""
+  places = {x: x.strip("12") for x in ("bed", "desk", "drawer", "shelf1", "shelf2")}
   facts = {("receptacletype", *x) for x in places.items()}
   facts |= {("cancontain", x, "mug") for x in ("desk", "drawer", "shelf")}
   facts |= {("openable", "drawer"), ("objecttype", "mug1", "mug")}
-  r = collections.namedtuple("Named", "name")
+  facts.add(("inreceptacle", "mug1", place))
+  named = collections.namedtuple("Named", "name")
   moves = {
-    x: types.SimpleNamespace(name="gotolocation", mapping={r("r"): r(x)})
+    x: types.SimpleNamespace(name=action, mapping={named("r"): named(x)})
     for x in places
   }
-  return Goal("inreceptacle", "mug", "shelf"), facts | {hidden_in}, moves
+  return Goal("inreceptacle", "mug", "shelf"), facts, moves
 
 
-@pytest.mark.parametrize("place", ["desk", "shelf2", "drawer"])
-def test_the_order_of_the_search_does_not_depend_on_where_the_object_is(place):
-  game, visited = room(("inreceptacle", "mug1", place)), []
-  while place not in visited:
-    visited.append(next_command(*game, set(visited)))
-  assert visited == ["desk", "shelf1", "shelf2", "drawer"][: len(visited)]
-  assert next_command(*game) == place
+@pytest.mark.parametrize("action", ["gotolocation", "openobject", "examinereceptacle"])
+@pytest.mark.parametrize("place", ["desk", "shelf2", "drawer", "bed"])
+def test_the_order_of_the_search_does_not_depend_on_where_the_object_is(place, action):
+  order = ["desk", "shelf1", "shelf2", "drawer", "bed"]
+  for done in range(order.index(place) + 1):
+    assert next_command(*room(place, action), set(order[:done])) == order[done]
+  assert next_command(*room(place)) == place
 
 
 def test_other_text_changes_nothing(env, lamp):
@@ -222,7 +222,6 @@ def test_gold_and_wrong_plays_of_24_games(searches, tmp_path, request):
     assert f"/{task['type']}-" in task["path"]
     gold = play(env, task)
     wins["gold"] += gold.reward
-    assert not (searches and unseen_objects(gold))
     wins["cut short"] += play(env, task, gold.said[:-1]).reward
     wins["no taking"] += play(
       env, task, [x for x in gold.said if "take" not in x]

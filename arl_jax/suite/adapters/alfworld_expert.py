@@ -4,6 +4,7 @@ The engine's planner can take over ten seconds a game. These rules take a millis
 """
 
 import collections
+import itertools
 import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -80,10 +81,10 @@ def next_command(
 
   def search(kind: str) -> str:
     left = [] if searched is None else _search_order(kind, facts, searched)
-    for place in left:
-      if found := find("openobject", r=place) or find("gotolocation", r=place):
-        return found
-    return "look"
+    moving = (find("openobject", r=x) or find("gotolocation", r=x) for x in left)
+    # There is no going to a receptacle that shares the agent's location.
+    staying = (find("examinereceptacle", r=x) for x in left)
+    return next(filter(None, itertools.chain(moving, staying)), "look")
 
   things = having("objecttype", goal.thing)
   held = next((x[2] for x in facts if x[0] == "holds"), None)
@@ -125,7 +126,7 @@ def next_command(
 def _search_order(
   kind: str, facts: set[tuple[str, ...]], searched: set[str]
 ) -> list[str]:
-  """The other receptacles, those that can hold the kind and have no door first.
+  """The unsearched receptacles: first those that can hold the kind and have no door.
 
   Then the fewer a room has of a type the earlier it comes, since a room's one table
   holds more than any of its ten shelves.
