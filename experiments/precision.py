@@ -19,8 +19,6 @@ import numpy as np
 from absl import app, flags, logging
 
 import arl_jax
-from arl_jax.run import build
-from arl_jax.run.setup import resolving
 from arl_jax.run.training.jitted_step import JittedStep
 
 _BATCHES = flags.DEFINE_integer("batches", 3, "How many to draw.", lower_bound=2)
@@ -39,8 +37,7 @@ _SETTINGS = {
 @contextlib.contextmanager
 def _step(dtype: str) -> Iterator[JittedStep]:
   config = arl_jax.load_config("smollm2_guess", _SETTINGS | {"model.dtype": dtype})
-  config = build.fitted(resolving.resolve(config), None)
-  with contextlib.closing(build.assemble(config, None)[0]) as trainer:
+  with contextlib.closing(arl_jax.build(config)) as trainer:
     yield JittedStep(trainer, config)
 
 
